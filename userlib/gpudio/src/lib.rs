@@ -1,0 +1,1 @@
+//! Moves file data to and from GPU memory.
