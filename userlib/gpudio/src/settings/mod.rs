@@ -1,0 +1,167 @@
+//! Settings: from the program, then the environment, then `cufile.json`, then the defaults.
+//!
+//! [`Settings`] is what the engine reads. [`Loaded`] adds each [`Key`]'s value and [`Origin`].
+
+mod document;
+mod keys;
+mod load;
+mod save;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::Route;
+use crate::logging::LogSettings;
+
+pub use keys::{IGNORED_KEYS, KEYS, Key};
+pub use load::{Entry, Loaded, Origin, file_path};
+pub use save::save_tuning;
+pub use value::{Kind, Value, parse_size};
+
+const MIB: u64 = 1 << 20;
+
+/// The least pinned host memory that the `staged` route can work with.
+pub const MIN_PINNED: u64 = 4 * MIB;
+
+/// What the planner saves when routes differ in both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Prefer {
+    /// Time.
+    #[default]
+    Speed,
+    /// CPU time.
+    LowCpu,
+}
+
+/// Storage that an administrator has ruled out.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct DenyList {
+    /// Mount points.
+    pub mounts: Vec<String>,
+    /// Block devices, such as `/dev/nvme0n1`.
+    pub devices: Vec<String>,
+    /// Storage drivers, such as `nvme`.
+    pub drivers: Vec<String>,
+    /// File system types, such as `xfs`.
+    pub filesystems: Vec<String>,
+}
+
+/// Values that replace the general ones for the files of one mount.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct MountTuning {
+    /// The mount point.
+    pub path: PathBuf,
+    /// Replaces [`Settings::threads`].
+    pub threads: Option<usize>,
+    /// Replaces [`Settings::chunk_size`].
+    pub chunk_size: Option<u64>,
+    /// Replaces [`Settings::queue_depth`].
+    pub queue_depth: Option<usize>,
+    /// Replaces [`Settings::mapped_min`].
+    pub mapped_min: Option<u64>,
+    /// Replaces [`Settings::direct_min`].
+    pub direct_min: Option<u64>,
+}
+
+/// Everything that steers the engine. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Settings {
+    /// The route to force, or `None` to let the planner choose.
+    pub route: Option<Route>,
+    /// What the planner saves.
+    pub prefer: Prefer,
+    /// Worker threads; 0 follows the CPU affinity and quota.
+    pub threads: usize,
+    /// The size of one pipelined piece.
+    pub chunk_size: u64,
+    /// Disk requests in flight.
+    pub queue_depth: usize,
+    /// Whether io_uring may be used.
+    pub io_uring: bool,
+    /// The most pinned host memory.
+    pub max_pinned: u64,
+    /// The most GPU memory for the `relay` route's pool, on each GPU.
+    pub max_relay: u64,
+    /// The most GPU memory that this process maps for peer access; 0 leaves it to the module.
+    pub max_registered: u64,
+    /// The smallest read that may take the `mapped` route.
+    pub mapped_min: u64,
+    /// The smallest request that may go peer to peer.
+    pub direct_min: u64,
+    /// Whether GPU I/O may pass through host memory.
+    pub allow_compat_mode: bool,
+    /// Whether GPU I/O always passes through host memory.
+    pub force_compat_mode: bool,
+    /// Storage that is ruled out.
+    pub deny: DenyList,
+    /// Tuning for single mounts.
+    pub mounts: Vec<MountTuning>,
+    /// Where and how much to log.
+    pub log: LogSettings,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            route: None,
+            prefer: Prefer::Speed,
+            threads: 0,
+            chunk_size: MIB,
+            queue_depth: 128,
+            io_uring: true,
+            max_pinned: 256 * MIB,
+            max_relay: 128 * MIB,
+            max_registered: 0,
+            mapped_min: 32 * MIB,
+            direct_min: 0,
+            allow_compat_mode: true,
+            force_compat_mode: false,
+            deny: DenyList::default(),
+            mounts: Vec::new(),
+            log: LogSettings::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// Reads the environment and the settings file ([`file_path`]), which may be missing.
+    pub fn load() -> Result<Loaded, SettingsError> {
+        Loaded::from_sources(Some(&file_path()), load::variable)
+    }
+
+    /// The tuning of the innermost mount that holds `path`.
+    pub fn tuning_for(&self, path: &Path) -> Option<&MountTuning> {
+        self.mounts
+            .iter()
+            .filter(|mount| path.starts_with(&mount.path))
+            .max_by_key(|mount| mount.path.components().count())
+    }
+}
+
+/// A setting that cannot be used, or a settings file that cannot be read or saved.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{origin}: {cause}")]
+pub struct SettingsError {
+    /// Where the fault is.
+    pub origin: Origin,
+    /// What is wrong, and what would be right.
+    pub cause: String,
+}
+
+impl SettingsError {
+    fn in_file(path: &Path, line: Option<usize>, cause: impl fmt::Display) -> Self {
+        SettingsError {
+            origin: Origin::File {
+                path: path.to_owned(),
+                line,
+            },
+            cause: cause.to_string(),
+        }
+    }
+}
