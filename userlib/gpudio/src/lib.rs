@@ -1,5 +1,6 @@
 //! Moves file data to and from GPU memory.
 
+pub mod kernel;
 pub mod logging;
 mod route;
 pub mod settings;

@@ -1,0 +1,317 @@
+//! An open `/dev/gpudio`, and the GPU memory registered through it.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Completion, Io, MAX_BATCH, Outcome, PciAddress, Refusal, Stop, Verdict, abi, sysfs};
+
+/// The module's device node.
+pub const NODE: &str = "/dev/gpudio";
+
+/// The most completions that a reap takes beyond those it must wait for.
+const REAP_STEP: usize = 256;
+
+type Scratch = MaybeUninit<[u64; abi::GPUDIO_SCRATCH_SIZE as usize / size_of::<u64>()]>;
+
+/// Why the module cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// The kernel has no such module.
+    #[error("gpudio.ko is not loaded; run `sudo gpudio load`")]
+    NotLoaded,
+    /// The module is loaded, but its node is not in this mount namespace.
+    #[error("gpudio.ko is loaded, but {NODE} is missing; pass the node into the container")]
+    NodeMissing,
+    /// The node's mode or a device cgroup forbids it.
+    #[error("no permission to open {NODE}; check its mode and the container's device list")]
+    Permission,
+    /// The module speaks this other version.
+    #[error("gpudio.ko has ABI version {0}, not {wanted}; install matching versions", wanted = abi::GPUDIO_ABI_VERSION)]
+    Abi(u32),
+    /// Anything else.
+    #[error("cannot open {NODE}: {0}")]
+    Io(io::Error),
+}
+
+/// Why a registration failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// This memory cannot be used peer to peer, or not now.
+    #[error("{0}; {fix}", fix = .0.fix())]
+    Refused(#[from] Refusal),
+    /// The call was wrong, or the kernel is out of memory.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// The module's version, and its caps for each user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Info {
+    /// The version of the ioctls.
+    pub abi_version: u32,
+    /// The most registrations.
+    pub max_regions: u64,
+    /// The most bytes in all registrations.
+    pub max_registered_bytes: u64,
+    /// The most requests in flight or not yet reaped.
+    pub max_requests: u64,
+}
+
+/// An open `/dev/gpudio`. Clones share its regions and its queue of completions.
+#[derive(Clone, Debug)]
+pub struct Module {
+    node: Arc<File>,
+    flags: u32,
+}
+
+impl Module {
+    /// Opens the node and checks the ABI version.
+    pub fn open() -> Result<Self, OpenError> {
+        let opened = File::options().read(true).write(true).open(NODE);
+        let node = opened.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT) if sysfs::is_loaded() => OpenError::NodeMissing,
+            Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => OpenError::NotLoaded,
+            Some(libc::EACCES | libc::EPERM) => OpenError::Permission,
+            _ => OpenError::Io(error),
+        })?;
+        let module = Self {
+            node: Arc::new(node),
+            flags: 0,
+        };
+        match module.info().map_err(OpenError::Io)?.abi_version {
+            abi::GPUDIO_ABI_VERSION => Ok(module),
+            other => Err(OpenError::Abi(other)),
+        }
+    }
+
+    /// A clone whose calls act as if every pair were enabled with every opt-in, so that a pair can
+    /// be proved. They need `CAP_SYS_ADMIN`, and **may report success for data that was lost**.
+    pub fn trial(&self) -> Self {
+        Self {
+            node: Arc::clone(&self.node),
+            flags: abi::GPUDIO_FLAG_TRIAL,
+        }
+    }
+
+    /// Reads the version and the current caps.
+    pub fn info(&self) -> io::Result<Info> {
+        let mut raw = abi::gpudio_info {
+            size: size_of::<abi::gpudio_info>() as u32,
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        unsafe { self.ioctl(abi::GPUDIO_IOCTL_INFO, &mut raw) }?;
+        Ok(Info {
+            abi_version: raw.abi_version,
+            max_regions: raw.max_regions,
+            max_registered_bytes: raw.max_registered_bytes,
+            max_requests: raw.max_requests,
+        })
+    }
+
+    /// Pins the first `len` bytes of a dma-buf of `gpu`. The descriptor may be closed afterwards.
+    pub fn register(
+        &self,
+        dmabuf: BorrowedFd<'_>,
+        gpu: PciAddress,
+        len: u64,
+    ) -> Result<Region, Error> {
+        self.register_range(dmabuf, gpu, 0, len)
+    }
+
+    /// Like [`register`](Self::register), from an `offset` that is a multiple of the page size.
+    pub fn register_range(
+        &self,
+        dmabuf: BorrowedFd<'_>,
+        gpu: PciAddress,
+        offset: u64,
+        len: u64,
+    ) -> Result<Region, Error> {
+        let mut raw = abi::gpudio_register {
+            size: size_of::<abi::gpudio_register>() as u32,
+            flags: self.flags,
+            gpu: gpu.into(),
+            offset,
+            length: len,
+            dmabuf_fd: dmabuf.as_raw_fd(),
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        unsafe { self.ioctl(abi::GPUDIO_IOCTL_REGISTER, &mut raw) }?;
+        Refusal::check(raw.refusal)?;
+        Ok(Region {
+            module: self.clone(),
+            id: raw.region,
+            size: len,
+            owner: std::process::id(),
+        })
+    }
+
+    /// Asks whether `file` can go peer to peer with `gpu`. It walks the volume, so keep the answer.
+    pub fn query(&self, file: BorrowedFd<'_>, gpu: PciAddress) -> io::Result<Verdict> {
+        let mut devices = vec![abi::gpudio_device::default(); abi::GPUDIO_MAX_DEVICES as usize];
+        let mut raw = abi::gpudio_query {
+            size: size_of::<abi::gpudio_query>() as u32,
+            flags: self.flags,
+            gpu: gpu.into(),
+            devices: devices.as_mut_ptr() as u64,
+            device_size: size_of::<abi::gpudio_device>() as u32,
+            device_capacity: abi::GPUDIO_MAX_DEVICES,
+            fd: file.as_raw_fd(),
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, and `devices` has the stated capacity.
+        unsafe { self.ioctl(abi::GPUDIO_IOCTL_QUERY, &mut raw) }?;
+        Ok(Verdict::decode(&raw, &devices))
+    }
+
+    /// Runs one request and waits for it, in one ioctl.
+    pub fn transfer(&self, io: Io<'_>) -> Outcome {
+        let mut scratch = Scratch::uninit();
+        let mut raw = abi::gpudio_transfer {
+            size: size_of::<abi::gpudio_transfer>() as u32,
+            scratch: scratch.as_mut_ptr() as u64,
+            request: io.encode(0, self.flags),
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, and `scratch` has the size that the ABI asks for.
+        match unsafe { self.ioctl(abi::GPUDIO_IOCTL_TRANSFER, &mut raw) } {
+            Ok(()) => Completion::from(&raw.completion).outcome,
+            Err(error) => Outcome {
+                bytes: 0,
+                stop: Stop::Failed(error.raw_os_error().unwrap_or(libc::EIO)),
+            },
+        }
+    }
+
+    /// Starts requests, each with its cookie, in one ioctl, and returns how many it accepted.
+    ///
+    /// Each of those yields one [`Completion`]. It accepts fewer than all, perhaps none, beyond
+    /// [`MAX_BATCH`] or at the user's cap ([`Refusal::RequestLimit`]). Like Linux AIO, it may wait
+    /// for file system metadata, for dirty cached pages, and for ext4 writes that extend a file.
+    pub fn submit(&self, requests: &[(Io<'_>, u64)]) -> io::Result<usize> {
+        let batch = requests.iter().take(MAX_BATCH);
+        let encoded: Vec<_> = batch
+            .map(|(io, cookie)| io.encode(*cookie, self.flags))
+            .collect();
+        self.submit_encoded(&encoded)
+    }
+
+    /// Queues a completion of no bytes, to wake a thread in [`reap`](Self::reap). Returns false
+    /// at the user's cap.
+    pub fn wake(&self, cookie: u64) -> io::Result<bool> {
+        let nothing = abi::gpudio_request {
+            cookie,
+            ..Default::default()
+        };
+        Ok(self.submit_encoded(&[nothing])? == 1)
+    }
+
+    fn submit_encoded(&self, requests: &[abi::gpudio_request]) -> io::Result<usize> {
+        let mut scratch = Scratch::uninit();
+        let mut raw = abi::gpudio_submit {
+            size: size_of::<abi::gpudio_submit>() as u32,
+            scratch: scratch.as_mut_ptr() as u64,
+            requests: requests.as_ptr() as u64,
+            request_size: size_of::<abi::gpudio_request>() as u32,
+            count: requests.len() as u32,
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, `requests` has the stated length, and `scratch`
+        // has the size that the ABI asks for.
+        unsafe { self.ioctl(abi::GPUDIO_IOCTL_SUBMIT, &mut raw) }?;
+        Ok(raw.accepted as usize)
+    }
+
+    /// Appends completions to `into` and returns their number, after waiting for `min` of them.
+    /// It returns fewer once `timeout` has passed, and none if a signal arrives.
+    pub fn reap(
+        &self,
+        into: &mut Vec<Completion>,
+        min: usize,
+        timeout: Option<Duration>,
+    ) -> io::Result<usize> {
+        let min = min.min(MAX_BATCH);
+        let mut completions = Vec::<abi::gpudio_completion>::with_capacity(min.max(REAP_STEP));
+        let nanoseconds = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
+        let mut raw = abi::gpudio_reap {
+            size: size_of::<abi::gpudio_reap>() as u32,
+            completions: completions.as_mut_ptr() as u64,
+            timeout_ns: nanoseconds.unwrap_or(u64::MAX),
+            completion_size: size_of::<abi::gpudio_completion>() as u32,
+            capacity: min.max(REAP_STEP) as u32,
+            minimum: min as u32,
+            ..Default::default()
+        };
+        // SAFETY: the argument is this ioctl's, and `completions` has the stated capacity.
+        match unsafe { self.ioctl(abi::GPUDIO_IOCTL_REAP, &mut raw) } {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(0),
+            other => other?,
+        }
+        // SAFETY: the module has written `count` elements, no more than the capacity.
+        unsafe { completions.set_len(raw.count as usize) };
+        into.extend(completions.iter().map(Completion::from));
+        Ok(completions.len())
+    }
+
+    /// # Safety
+    ///
+    /// `T` must be the argument of `command`, and each pointer in it valid as the ABI describes.
+    unsafe fn ioctl<T>(&self, command: u32, argument: &mut T) -> io::Result<()> {
+        let argument = std::ptr::from_mut(argument);
+        // SAFETY: the caller vouches for the argument.
+        match unsafe { libc::ioctl(self.node.as_raw_fd(), command as libc::Ioctl, argument) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+/// Readable for `poll` while a completion waits.
+impl AsFd for Module {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.node.as_fd()
+    }
+}
+
+/// Registered GPU memory. Dropping it waits for its I/O; no DMA touches the memory afterwards.
+#[derive(Debug)]
+pub struct Region {
+    module: Module,
+    id: u64,
+    size: u64,
+    /// A forked child shares the open node, and must not deregister its parent's memory.
+    owner: u32,
+}
+
+impl Region {
+    /// The module's number for it.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.owner != std::process::id() {
+            return;
+        }
+        let mut raw = abi::gpudio_deregister {
+            size: size_of::<abi::gpudio_deregister>() as u32,
+            flags: 0,
+            region: self.id,
+        };
+        // It fails only if the region is gone already.
+        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        let _ = unsafe { self.module.ioctl(abi::GPUDIO_IOCTL_DEREGISTER, &mut raw) };
+    }
+}

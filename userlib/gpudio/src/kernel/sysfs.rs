@@ -1,0 +1,274 @@
+//! `/sys/kernel/gpudio`: enabled pairs, limits and counters. Anyone may read; root may write.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::Serialize;
+
+use super::{DeviceNumber, PairFlags, PciAddress};
+
+/// The module's folder.
+pub const ROOT: &str = "/sys/kernel/gpudio";
+
+/// A GPU and a volume that root has enabled, or marked as failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Pair {
+    /// The GPU.
+    pub gpu: PciAddress,
+    /// The volume's name in `/sys/class/block`.
+    pub name: String,
+    /// The volume's number.
+    pub volume: DeviceNumber,
+    /// How it was enabled.
+    pub flags: PairFlags,
+    /// The disk or its legs have changed since, so the module refuses it.
+    pub lapsed: bool,
+}
+
+/// Counts of the requests in one direction since the module was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Traffic {
+    /// Requests that reached the disk.
+    pub ops: u64,
+    /// Bytes moved by DMA.
+    pub bytes: u64,
+    /// Requests that ended with an errno.
+    pub errors: u64,
+    /// The sum of the latencies of `ops`, in nanoseconds.
+    pub time_ns: u64,
+}
+
+/// Counts of requests, for one GPU or for all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Counters {
+    /// File to GPU.
+    pub read: Traffic,
+    /// GPU to file.
+    pub write: Traffic,
+    /// Requests at the disk now.
+    pub in_flight: u64,
+}
+
+/// A GPU that has been enabled or tried.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Gpu {
+    /// Its address.
+    pub address: PciAddress,
+    /// The size of its largest BAR.
+    pub bar_bytes: u64,
+    /// How much of its BARs has page structures, which cost 1/64 of that in host memory.
+    pub pages_bytes: u64,
+    /// The size of all its regions.
+    pub registered_bytes: u64,
+    /// Its requests.
+    pub counters: Counters,
+}
+
+/// A cap that root can change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// Registrations of one user.
+    Regions,
+    /// Registered bytes of one user.
+    RegisteredBytes,
+    /// Requests of one user, in flight or not yet reaped.
+    Requests,
+    /// Bytes of one GPU's BARs that get page structures; 0 means its largest BAR.
+    PagesBytes,
+}
+
+impl Limit {
+    /// Every limit.
+    pub const ALL: [Self; 4] = [
+        Self::Regions,
+        Self::RegisteredBytes,
+        Self::Requests,
+        Self::PagesBytes,
+    ];
+
+    /// Its file's name.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Regions => "max_regions",
+            Self::RegisteredBytes => "max_registered_bytes",
+            Self::Requests => "max_requests",
+            Self::PagesBytes => "max_pages_bytes",
+        }
+    }
+
+    /// Its current value.
+    pub fn get(self) -> io::Result<u64> {
+        number(&path("limits").join(self.name()))
+    }
+
+    /// Changes it. What already exceeds it stays.
+    pub fn set(self, value: u64) -> io::Result<()> {
+        fs::write(path("limits").join(self.name()), value.to_string())
+    }
+}
+
+/// Whether the module is loaded, as far as this mount namespace shows.
+pub fn is_loaded() -> bool {
+    Path::new(ROOT).exists()
+}
+
+/// The version of the loaded module's ioctls.
+pub fn abi_version() -> io::Result<u64> {
+    number(&path("abi_version"))
+}
+
+/// Enables a pair, or replaces its verdict.
+///
+/// Fails with `ESTALE` if `layout` is given and no longer the volume's, with `EOPNOTSUPP` if the
+/// volume cannot go peer to peer with these flags (a query says why), and with `ENODEV` if there
+/// is no such GPU or volume.
+pub fn enable(
+    gpu: PciAddress,
+    volume: DeviceNumber,
+    mut flags: PairFlags,
+    layout: Option<u64>,
+) -> io::Result<()> {
+    let mut words = vec![gpu.to_string(), volume.to_string()];
+    let chosen = flag_words(&mut flags).into_iter().filter(|(_, on)| **on);
+    words.extend(chosen.map(|(word, _)| word.to_owned()));
+    words.extend(layout.map(|layout| format!("layout={layout:x}")));
+    fs::write(path("enable"), words.join(" "))
+}
+
+/// Forgets a pair. Fails with `ENOENT` if it was not enabled.
+pub fn disable(gpu: PciAddress, volume: DeviceNumber) -> io::Result<()> {
+    fs::write(path("disable"), format!("{gpu} {volume}"))
+}
+
+/// Every enabled pair, lapsed ones too.
+pub fn pairs() -> io::Result<Vec<Pair>> {
+    let mut pairs = Vec::new();
+    for (gpu, folder) in gpu_folders()? {
+        for (name, file) in entries(&folder.join("volumes"))? {
+            // A pair may be disabled while we list them.
+            let Ok(line) = fs::read_to_string(&file) else {
+                continue;
+            };
+            pairs.push(parse_pair(gpu, name, &line).ok_or_else(|| malformed(&file))?);
+        }
+    }
+    Ok(pairs)
+}
+
+/// Every GPU that has been enabled or tried.
+pub fn gpus() -> io::Result<Vec<Gpu>> {
+    let read = |(address, folder): (PciAddress, PathBuf)| {
+        Ok(Gpu {
+            address,
+            bar_bytes: number(&folder.join("bar_bytes"))?,
+            pages_bytes: number(&folder.join("pages_bytes"))?,
+            registered_bytes: number(&folder.join("registered_bytes"))?,
+            counters: counters_in(&folder.join("stats"))?,
+        })
+    };
+    gpu_folders()?.into_iter().map(read).collect()
+}
+
+/// The requests of all GPUs.
+pub fn counters() -> io::Result<Counters> {
+    counters_in(&path("stats"))
+}
+
+/// How often each refusal was given, by [`Refusal::name`](super::Refusal::name).
+pub fn refusals() -> io::Result<BTreeMap<String, u64>> {
+    let files = entries(&path("refusals"))?.into_iter();
+    files
+        .map(|(name, file)| Ok((name, number(&file)?)))
+        .collect()
+}
+
+fn flag_words(flags: &mut PairFlags) -> [(&'static str, &mut bool); 6] {
+    [
+        ("proved", &mut flags.proved),
+        ("failed", &mut flags.failed),
+        ("read-only", &mut flags.read_only),
+        ("mirror-writes", &mut flags.mirror_writes),
+        ("lvm", &mut flags.lvm),
+        ("nvmeof", &mut flags.nvmeof),
+    ]
+}
+
+fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
+    let mut words = line.split_whitespace();
+    let (major, minor) = words.next()?.split_once(':')?;
+    let lapsed = words.next()? == "lapsed";
+    let mut flags = PairFlags::default();
+    for (word, on) in flag_words(&mut flags) {
+        *on = words.clone().any(|given| given == word);
+    }
+    Some(Pair {
+        gpu,
+        name,
+        volume: DeviceNumber {
+            major: major.parse().ok()?,
+            minor: minor.parse().ok()?,
+        },
+        flags,
+        lapsed,
+    })
+}
+
+fn counters_in(folder: &Path) -> io::Result<Counters> {
+    let traffic = |direction: &str| -> io::Result<Traffic> {
+        let count = |name: &str| number(&folder.join(format!("{direction}_{name}")));
+        Ok(Traffic {
+            ops: count("ops")?,
+            bytes: count("bytes")?,
+            errors: count("errors")?,
+            time_ns: count("time_ns")?,
+        })
+    };
+    Ok(Counters {
+        read: traffic("read")?,
+        write: traffic("write")?,
+        in_flight: number(&folder.join("in_flight"))?,
+    })
+}
+
+fn gpu_folders() -> io::Result<Vec<(PciAddress, PathBuf)>> {
+    let folders = entries(&path("gpus"))?.into_iter();
+    Ok(folders
+        .filter_map(|(name, folder)| Some((name.parse().ok()?, folder)))
+        .collect())
+}
+
+fn entries(folder: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
+    let named = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into(), entry.path());
+    fs::read_dir(folder)?
+        .map(|entry| entry.map(named))
+        .collect()
+}
+
+fn path(name: &str) -> PathBuf {
+    Path::new(ROOT).join(name)
+}
+
+fn number(file: &Path) -> io::Result<u64> {
+    let text = fs::read_to_string(file)?;
+    text.trim().parse().map_err(|_| malformed(file))
+}
+
+fn malformed(file: &Path) -> io::Error {
+    let message = format!("{} has unexpected contents", file.display());
+    io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pair_line_may_carry_words_of_later_versions() {
+        let line = "9:127 lapsed proved novel lvm\n";
+        let pair = parse_pair(PciAddress::default(), "md127".into(), line).unwrap();
+        assert_eq!(pair.volume.to_string(), "9:127");
+        assert!(pair.lapsed && pair.flags.proved && pair.flags.lvm);
+        assert!(!pair.flags.read_only);
+    }
+}
