@@ -1,0 +1,66 @@
+# make            the command and the library, in build/
+# make demo       copies FILE through GPU memory: on a real GPU if there is one, else in the lab
+# make test       the linters, the host suites and the lab suites
+# make install    into PREFIX, under DESTDIR
+#
+# Each part keeps its own rules in mk/, and adds its checks to LINTS, HOST_SUITES or LAB_SUITES.
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+MAKEFLAGS += --no-print-directory
+
+CARGO ?= cargo
+PROFILE ?= release
+CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+LAB_KERNEL ?= newest
+export LAB_KERNEL
+
+# $(call place,SOURCE,DEST): programs that are running keep the old file; a like one is left alone.
+place = install -C -D $(1) $(2)
+
+# Inside a recipe: the folder of pytest, ruff, mypy and shellcheck.
+TOOLS = "$$(scripts/venv tools scripts/requirements.txt)/bin"
+
+LINTS :=
+HOST_SUITES :=
+LAB_SUITES :=
+include $(wildcard mk/*.mk)
+
+.PHONY: all demo deps test lint test-host clean
+
+all:
+	@scripts/deps gcc libc6-dev libclang-dev
+ifneq ($(wildcard userlib/cufile tools),)
+	$(CARGO) build --profile $(PROFILE) $(if $(wildcard tools),-p gpudio-tools) \
+		$(if $(wildcard userlib/cufile),-p gpudio-cufile)
+endif
+ifneq ($(wildcard tools),)
+	@$(call place,$(CARGO_OUT)/gpudio,build/bin/gpudio)
+endif
+ifneq ($(wildcard userlib/cufile),)
+	@$(call place,$(CARGO_OUT)/libcufile.so,build/lib/libcufile.so.0)
+	@test -L build/lib/libcufile.so || ln -s libcufile.so.0 build/lib/libcufile.so
+endif
+
+demo: all
+	@scripts/demo $(if $(FILE),"$$FILE")
+
+deps:
+	@scripts/deps gcc g++ libc6-dev libclang-dev pkg-config python3 python3-venv python3-dev \
+		binutils curl ca-certificates xz-utils
+
+# The lab's downloads overlap with the compiler. Suites then share what is built, two or more at a time.
+test: deps
+	@scripts/suites all lab-kernel
+	@scripts/suites lab-products
+	@scripts/suites $(LAB_SUITES) $(HOST_SUITES) $(LINTS)
+
+test-host: deps all
+	@scripts/suites $(HOST_SUITES)
+
+lint: deps
+	@scripts/suites $(LINTS)
+
+clean:
+	rm -rf build dist
+	$(CARGO) clean

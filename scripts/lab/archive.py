@@ -1,0 +1,74 @@
+"""Debian's backports suite: which kernels it offers, and their packages."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import root
+from .cache import LabError, Stage
+
+PARTS = ["base", "binary-unsigned", "modules", "headers"]
+
+
+@dataclass(frozen=True)
+class Offer:
+    series: str
+    release: str
+    version: str
+
+    @property
+    def packages(self) -> list[str]:
+        names = [f"linux-{part}-{self.release}" for part in PARTS]
+        return [f"{name}={self.version}" for name in [*names, f"linux-source-{self.series}"]]
+
+
+class Archive:
+    """The host's apt, with its proxy settings, but with a source list and state of its own."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        state = stage.path / "apt"
+        (state / "lists/partial").mkdir(parents=True)
+        (state / "none").mkdir()
+        (state / "status").touch()
+        (state / "sources.list").write_text(_source_line())
+        self._options = [
+            f"-oDir::Etc::SourceList={state}/sources.list",
+            f"-oDir::Etc::SourceParts={state}/none",
+            f"-oDir::State::Lists={state}/lists",
+            f"-oDir::State::Status={state}/status",
+            f"-oDir::Cache={state}",
+            "-oAPT::Sandbox::User=root",
+            "-oAcquire::Retries=3",
+        ]
+        stage.run(["apt-get", *self._options, "--error-on=any", "update"])
+
+    def offers(self) -> list[Offer]:
+        """Each series' newest kernel that has its source, headers and image; newest first."""
+        query = ["apt-cache", *self._options]
+        names = subprocess.check_output([*query, "pkgnames", "linux-"], text=True).split()
+        table = subprocess.check_output([*query, "madison", *names], text=True)
+        rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()]
+        present = {f"{name}={version}" for name, version, _ in rows}
+        found = []
+        for name, version, _ in rows:
+            if match := re.fullmatch(r"linux-headers-((\d+\.\d+)[.\d]*\+deb\d+-amd64)", name):
+                offer = Offer(match[2], match[1], version)
+                if present.issuperset(offer.packages):
+                    found.append(offer)
+        found.sort(key=lambda offer: [int(n) for n in re.findall(r"\d+", offer.version)])
+        return list({offer.series: offer for offer in found}.values())[::-1]
+
+    def download(self, packages: list[str], folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._stage.run(["apt-get", *self._options, "download", *packages], cwd=folder)
+
+
+def _source_line() -> str:
+    sources = root.tree() / "etc/apt/sources.list"
+    match = re.search(rf"^deb (?:\[.*\] )?(\S+) {root.SUITE} main", sources.read_text(), re.M)
+    if not match:
+        raise LabError(f"{sources} names no mirror for {root.SUITE}")
+    keyring = root.tree() / "usr/share/keyrings/debian-archive-keyring.gpg"
+    return f"deb [arch=amd64 signed-by={keyring}] {match[1]} {root.SUITE}-backports main\n"

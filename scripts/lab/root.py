@@ -1,0 +1,71 @@
+"""The Debian root that holds the kernel's compilers, QEMU, and the guest's programs."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from .cache import CACHE, CHECKOUT, HERE, Command, Stage, as_root, cached, digest
+
+SUITE = "trixie"
+PACKAGES = [
+    name
+    for line in (HERE / "packages.txt").read_text().splitlines()
+    for name in line.partition("#")[0].split()
+]
+KEY = digest(SUITE, *sorted(PACKAGES))
+LIBRARIES = "usr/lib/x86_64-linux-gnu"
+
+
+def tree() -> Path:
+    return cached(f"root-{KEY}", f"a Debian {SUITE} root", _bootstrap) / "tree"
+
+
+def image() -> Path:
+    """The root as an ext4 image: programs start much faster from it than over 9p."""
+
+    def build(stage: Stage) -> None:
+        disk = stage.path / "root.img"
+        disk.touch()
+        options = ["-q", "-t", "ext4", "-O", "^has_journal", "-d", str(tree())]
+        stage.run(as_root([*program("usr/sbin/mke2fs"), *options, disk, "3G"]))
+
+    return cached(f"image-{KEY}", "the guest's root disk", build) / "root.img"
+
+
+def program(path: str) -> list[str]:
+    """A command that runs one of the root's programs on the host, with no privilege."""
+    libraries = tree() / LIBRARIES
+    loader = libraries / "ld-linux-x86-64.so.2"
+    return [str(loader), "--library-path", str(libraries), str(tree() / path)]
+
+
+def inside(command: Command, cwd: Path, shares: Sequence[Path] = ()) -> Command:
+    """A command that runs in the root, as the caller, with the checkout and the cache in place."""
+    folders = sorted({CHECKOUT, CACHE, cwd, *shares})
+    user = f"{os.getuid()}:{os.getgid()}"
+    return as_root(
+        ["unshare", "--mount", HERE / "enter", tree(), user, cwd, *folders, "--", *command]
+    )
+
+
+def _host_apt_options() -> list[str]:
+    """The host's proxy and date settings, which mmdebstrap would not read."""
+    wanted = ["Acquire::http::Proxy", "Acquire::https::Proxy"]
+    wanted += ["Acquire::Check-Valid-Until", "Acquire::Check-Date"]
+    settings = subprocess.check_output(["apt-config", "dump"], text=True).splitlines()
+    return [f"--aptopt={line}" for line in settings if line.split(" ")[0] in wanted]
+
+
+def _bootstrap(stage: Stage) -> None:
+    stage.run([CHECKOUT / "scripts/deps", "mmdebstrap", "debian-archive-keyring"])
+    options = [
+        "--variant=apt",
+        "--architectures=amd64",
+        "--dpkgopt=force-unsafe-io",
+        "--dpkgopt=path-exclude=/usr/share/doc/*",
+        "--dpkgopt=path-exclude=/usr/share/locale/*",
+        f"--include={','.join(PACKAGES)}",
+        *_host_apt_options(),
+    ]
+    stage.run(as_root(["mmdebstrap", *options, SUITE, stage.path / "tree"]))
