@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from .cache import CHECKOUT, HERE, LabError, Stage, cached, digest
 DEFAULT = os.environ.get("LAB_KERNEL") or "newest"
 HELP = "newest (the default), previous, a series such as 7.2, or debug; also $LAB_KERNEL"
 
-# Folders of modules that a guest may want. They are stored uncompressed, to load quickly.
+# Folders of modules that a guest may want.
 MODULES = """arch/x86/crypto arch/x86/lib block crypto lib drivers/block drivers/dax drivers/md
 drivers/nvme drivers/vfio drivers/iommu drivers/virtio drivers/infiniband/core
 drivers/infiniband/sw drivers/net/dummy.ko.xz drivers/net/veth.ko.xz drivers/scsi/scsi_common.ko.xz
@@ -37,7 +38,7 @@ def bootable(name: str) -> Kernel:
         return Kernel(release, build / "arch/x86/boot/bzImage", build / "lib/modules")
     offer = _offer(name)
     modules = _unpacked(offer) / "usr/lib/modules"
-    return Kernel(offer.release, modules.parents[2] / "vmlinuz", modules)
+    return Kernel(offer.release, modules.parents[2] / "vmlinux", modules)
 
 
 def build_tree(name: str) -> Path:
@@ -101,12 +102,22 @@ def _package(offer: Offer, part: str) -> Path:
     return next(_downloaded(offer).glob(f"linux-{part}-*.deb"))
 
 
+def _payload(bzimage: Path) -> bytes:
+    """The compressed kernel, which the x86 boot header locates, less the size that follows it."""
+    data = bzimage.read_bytes()
+    offset, length = struct.unpack_from("<II", data, 0x248)
+    return data[(data[0x1F1] + 1) * 512 + offset :][: length - 4]
+
+
 def _unpacked(offer: Offer) -> Path:
+    """The stock kernel and modules, uncompressed and without BTF: that saves seconds of each boot."""
+
     def build(stage: Stage) -> None:
         for part in PARTS:
             stage.run(["dpkg-deb", "-x", _package(offer, part), stage.path])
         modules = stage.path / "usr/lib/modules" / offer.release
-        shutil.copy(next(stage.path.glob("**/vmlinuz*")), stage.path / "vmlinuz")
+        (stage.path / "vmlinux.zst").write_bytes(_payload(next(stage.path.glob("**/vmlinuz*"))))
+        stage.run(root.inside(["unzstd", "--rm", "vmlinux.zst"], stage.path))
         everything = (modules / "kernel").rename(stage.path / "everything")
         for wanted in MODULES:
             if (everything / wanted).exists():
@@ -114,9 +125,11 @@ def _unpacked(offer: Offer) -> Path:
                 (everything / wanted).rename(modules / "kernel" / wanted)
         shutil.rmtree(everything)
         stage.run(root.inside(["unxz", *modules.glob("kernel/**/*.ko.xz")], stage.path))
+        strip = ["strip", "--strip-debug", "--remove-section=.BTF"]
+        stage.run(root.inside([*strip, *modules.glob("kernel/**/*.ko")], stage.path))
         stage.run(root.inside(["depmod", "-b", stage.path / "usr", offer.release], stage.path))
 
-    name = f"kernel-{offer.release}-{digest(*MODULES)}"
+    name = f"boot-{offer.release}-{digest(*MODULES)}"
     return cached(name, f"the kernel {offer.release}", build)
 
 
