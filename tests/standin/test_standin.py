@@ -81,6 +81,14 @@ class Memory(Case):
         self.assertNotEqual(pointer(BUFFER_ID, first), identity)
         self.assertEqual(cuda.download(first, 2), b"\xcd\xcd")
 
+    def test_scattered_memory_round_trips(self):
+        data = os.urandom(300_000)
+        with knob("scatter", 1):
+            base = cuda.alloc(MIB)
+        cuda.fill(base, 5, MIB)
+        cuda.upload(base + 99, data)
+        self.assertEqual(cuda.download(base, MIB), (b"\5" * 99 + data).ljust(MIB, b"\5"))
+
     def test_skew_misaligns_small_allocations(self):
         with knob("skew", 1):
             self.assertEqual(cuda.alloc(4096) % 4096, 512)

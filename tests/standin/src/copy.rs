@@ -65,16 +65,23 @@ impl Span {
             .any(|allocation| allocation.sync_memops.load(SeqCst))
     }
 
-    /// The allocation at `offset`, and how many bytes of the span lie in it from there.
+    /// The allocation at `offset`, and how many bytes of the span are stored in a row from there.
     fn piece(&self, offset: u64) -> (Option<&Allocation>, u64) {
         let (address, rest) = (self.address + offset, self.len - offset);
         let allocation = self
             .allocations
             .iter()
             .find(|allocation| address < allocation.end());
+        let Some(allocation) = allocation else {
+            return (None, rest);
+        };
+        let run = match &allocation.store {
+            Store::Gpu(physical, skew) => physical.run_len(address - allocation.base + skew),
+            Store::Host { .. } => rest,
+        };
         (
-            allocation.map(Arc::as_ref),
-            allocation.map_or(rest, |found| rest.min(found.end() - address)),
+            Some(allocation),
+            rest.min(run).min(allocation.end() - address),
         )
     }
 

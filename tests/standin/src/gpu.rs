@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use crate::knobs::{self, Gauge, Raised};
 use crate::mapping::Mapping;
+use crate::memory::GPU_PAGE;
 use crate::ranges::Ranges;
 use crate::status::*;
 use crate::wire;
@@ -47,6 +48,7 @@ fn ask(request: &str) -> Result<(String, Option<OwnedFd>)> {
     match reply.strip_prefix("ok") {
         Some(words) => Ok((words.trim().to_owned(), fd)),
         None if reply == "error full" => Err(OUT_OF_MEMORY),
+        None if reply == "error unbound" => Err(NO_DEVICE),
         None => {
             eprintln!("CUDA stand-in: the server's answer to `{request}`: {reply}");
             Err(OPERATING_SYSTEM)
@@ -93,23 +95,26 @@ fn find_all() -> Result<Vec<Gpu>> {
             .collect(),
         Err(_) => (0..count).collect(),
     };
-    require(!visible.is_empty(), NO_DEVICE)?;
-    let open = |(ordinal, index)| {
-        let (pci_address, size, backend) = if in_lab {
-            open_bar(index)?
+    let mut gpus = Vec::new();
+    for index in visible {
+        let found = if in_lab {
+            open_bar(index)
         } else {
-            make_plain(index)
+            Ok(make_plain(index))
         };
-        Ok(Gpu {
-            ordinal,
-            index,
-            pci_address,
-            size,
-            backend,
-            unflushed: Mutex::default(),
-        })
-    };
-    visible.into_iter().enumerate().map(open).collect()
+        if !matches!(found, Err(NO_DEVICE)) {
+            let (pci_address, size, backend) = found?;
+            gpus.push(Gpu {
+                ordinal: gpus.len(),
+                index,
+                pci_address,
+                size,
+                backend,
+                unflushed: Mutex::default(),
+            });
+        }
+    }
+    require(!gpus.is_empty(), NO_DEVICE).and(Ok(gpus))
 }
 
 fn make_plain(index: usize) -> (String, u64, Backend) {
@@ -175,21 +180,27 @@ impl Gpu {
             offset,
             len,
             own,
+            scattered: knobs::SCATTER.is_on(),
             mirroring: Mutex::new(()),
             _counted,
         };
-        let junk = len.min(JUNK_LEN);
-        // SAFETY: the memory is new, and at least that long.
-        physical.write(0, junk, |to| unsafe { to.write_bytes(JUNK, junk as usize) });
+        for (offset, len) in physical.runs(0, len.min(JUNK_LEN)) {
+            // SAFETY: the memory is new, and holds the run.
+            physical.write(offset, len, |to| unsafe {
+                to.write_bytes(JUNK, len as usize)
+            });
+        }
         Ok(Arc::new(physical))
     }
 
     /// Makes one dma-buf of `(memory, offset, length)` parts.
     pub fn export(&self, parts: &[(Arc<Physical>, u64, u64)]) -> Result<OwnedFd> {
         require(self.can_export(), NOT_SUPPORTED)?;
-        let mut request = format!("export {}", self.index);
+        let mut request = format!("export {} {}", self.index, knobs::OUTSIDE_BAR.get());
         for (physical, offset, len) in parts {
-            request += &format!(" {} {len}", physical.offset + offset);
+            for (offset, len) in physical.runs(*offset, *len) {
+                request += &format!(" {} {len}", physical.offset + physical.place(offset));
+            }
         }
         let fd = ask(&request)?.1.ok_or(OPERATING_SYSTEM)?;
         let weak = parts.iter().filter(|(physical, ..)| physical.own.is_some());
@@ -223,21 +234,54 @@ pub struct Physical {
     offset: u64,
     pub len: u64,
     own: Option<Mapping>,
+    scattered: bool,
     mirroring: Mutex<()>,
     _counted: Raised,
 }
 
 impl Physical {
-    fn in_bar(&self) -> u64 {
+    /// Where the byte at `offset` is stored. A scattered block has its pages in reverse.
+    fn place(&self, offset: u64) -> u64 {
+        let within = offset % GPU_PAGE;
+        if self.scattered {
+            self.len - GPU_PAGE - (offset - within) + within
+        } else {
+            offset
+        }
+    }
+
+    /// How many bytes from `offset` are stored one after the other.
+    pub fn run_len(&self, offset: u64) -> u64 {
+        if self.scattered {
+            GPU_PAGE - offset % GPU_PAGE
+        } else {
+            self.len - offset
+        }
+    }
+
+    fn runs(&self, mut offset: u64, len: u64) -> impl Iterator<Item = (u64, u64)> {
+        let end = offset + len;
+        assert!(end <= self.len);
+        std::iter::from_fn(move || {
+            let run = (offset < end).then(|| (offset, self.run_len(offset).min(end - offset)))?;
+            offset += run.1;
+            Some(run)
+        })
+    }
+
+    fn in_bar(&self, offset: u64) -> *mut u8 {
         match &self.gpu.backend {
-            Backend::Bar(bar) => bar.address + self.offset,
-            Backend::Plain(_) => 0,
+            Backend::Bar(bar) => (bar.address + self.offset + self.place(offset)) as _,
+            Backend::Plain(_) => unreachable!("plain memory has its own mapping"),
         }
     }
 
     /// Where this process finds the bytes that the GPU sees at `offset`.
     pub fn seen(&self, offset: u64) -> *mut u8 {
-        (self.own.as_ref().map_or(self.in_bar(), |own| own.address) + offset) as _
+        match &self.own {
+            Some(own) => (own.address + self.place(offset)) as _,
+            None => self.in_bar(offset),
+        }
     }
 
     fn lock_mirror(&self) -> Option<MutexGuard<'_, ()>> {
@@ -245,25 +289,24 @@ impl Physical {
     }
 
     pub fn write(&self, offset: u64, len: u64, fill: impl FnOnce(*mut u8)) {
-        assert!(offset + len <= self.len);
+        assert!(len <= self.run_len(offset));
         let mirror = self.lock_mirror();
         fill(self.seen(offset));
         if mirror.is_some() {
             // SAFETY: both copies hold the range.
-            unsafe {
-                self.seen(offset)
-                    .copy_to((self.in_bar() + offset) as _, len as usize)
-            };
+            unsafe { self.seen(offset).copy_to(self.in_bar(offset), len as usize) };
         }
     }
 
     fn take_in(&self, offset: u64, len: u64) {
-        assert!(offset + len <= self.len);
-        if let Some(_mirror) = self.lock_mirror() {
-            // SAFETY: both copies hold the range.
+        let Some(_mirror) = self.lock_mirror() else {
+            return;
+        };
+        for (offset, len) in self.runs(offset, len) {
+            // SAFETY: both copies hold the run.
             unsafe {
                 self.seen(offset)
-                    .copy_from((self.in_bar() + offset) as _, len as usize)
+                    .copy_from(self.in_bar(offset), len as usize)
             };
         }
     }

@@ -7,7 +7,7 @@
 //! | `available GPU` | `ok BYTES` |
 //! | `alloc GPU LEN` | `ok OFFSET` |
 //! | `free GPU OFFSET` | `ok` |
-//! | `export GPU OFFSET LEN [OFFSET LEN]..` | `ok`, with a dma-buf |
+//! | `export GPU OUTSIDE_BAR OFFSET LEN [OFFSET LEN]..` | `ok`, with a dma-buf |
 //!
 //! Any request may get `error TEXT`.
 

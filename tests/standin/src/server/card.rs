@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Error};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
+use crate::bar::{Bar, own};
 use crate::ranges::Ranges;
-use crate::vfio::Bar;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 
@@ -140,13 +140,18 @@ impl Session {
         Ok(())
     }
 
-    pub fn export(&mut self, client: usize, ranges: &[[u64; 2]]) -> io::Result<OwnedFd> {
+    pub fn export(
+        &mut self,
+        client: usize,
+        ranges: &[[u64; 2]],
+        outside_bar: bool,
+    ) -> io::Result<OwnedFd> {
         self.last_export += 1;
         let export = self.last_export;
         for &[offset, len] in ranges {
             self.block(client, offset, len)?.exports.push(export);
         }
-        let dma_buf = self.bar.export(ranges)?;
+        let dma_buf = self.bar.export(ranges, outside_bar)?;
         let mut event = libc::epoll_event {
             events: 0,
             u64: export,
@@ -211,14 +216,4 @@ impl Session {
             .filter_map(|cookie| u64::from_str_radix(cookie, 16).ok())
             .collect())
     }
-}
-
-/// # Safety
-/// `fd` is a system call's result: a descriptor that nobody owns yet, or negative.
-pub unsafe fn own(fd: libc::c_int) -> io::Result<File> {
-    if fd < 0 {
-        return Err(Error::last_os_error());
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { File::from_raw_fd(fd) })
 }

@@ -3,7 +3,9 @@
 //! vfio lets one privileged process open a device. This is that process: it hands out mappings of
 //! the BAR, allocates from it, and exports dma-bufs. It returns once it listens, and stays behind.
 
+mod bar;
 mod card;
+mod exporter;
 #[path = "../ranges.rs"]
 mod ranges;
 mod vfio;
@@ -105,11 +107,11 @@ fn answer(client: usize, request: &str) -> io::Result<(String, Option<OwnedFd>)>
             .session()?
             .free(client, offset)
             .map(|()| (String::new(), None))?,
-        ("export", ranges) if ranges.len() % 2 == 0 => {
+        ("export", [outside_bar, ranges @ ..]) if ranges.len() % 2 == 0 => {
             let ranges: Vec<_> = ranges.chunks(2).map(|range| [range[0], range[1]]).collect();
             (
                 String::new(),
-                Some(card.session()?.export(client, &ranges)?),
+                Some(card.session()?.export(client, &ranges, *outside_bar != 0)?),
             )
         }
         _ => return Err(malformed()),
