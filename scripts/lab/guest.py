@@ -20,9 +20,11 @@ from .machine import Machine
 BOOT_MODULES = ["virtio_blk", "ext4", "overlay", "9pnet_virtio", "9p"]
 
 # Lock-up detectors are off: a busy host trips them, and the timeout catches a real hang.
-COMMAND_LINE = """console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on intel_iommu=on
-mitigations=off nokaslr nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable
-cryptomgr.notests sysrq_always_enabled init_on_alloc=0 memhp_default_state=offline""".split()
+COMMAND_LINE = """
+console=ttyS0 loglevel=5 panic=-1 oops=panic printk.devkmsg=on intel_iommu=on mitigations=off
+nokaslr nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable cryptomgr.notests
+sysrq_always_enabled init_on_alloc=0 memhp_default_state=offline
+""".split()
 
 TROUBLE = re.compile(
     r"WARNING:|BUG:|kernel BUG|Oops|Kernel panic|UBSAN:|rust_kernel: panicked|unreferenced object"

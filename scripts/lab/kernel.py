@@ -9,18 +9,20 @@ from pathlib import Path
 
 from . import root
 from .archive import PARTS, Archive, Offer
-from .cache import CHECKOUT, HERE, LabError, Stage, cached, digest
+from .cache import CHECKOUT, HERE, Command, LabError, Stage, cached, digest
 
 DEFAULT = os.environ.get("LAB_KERNEL") or "newest"
 HELP = "newest (the default), previous, a series such as 7.2, or debug; also $LAB_KERNEL"
 
 # Folders of modules that a guest may want.
-MODULES = """arch/x86/crypto arch/x86/lib block crypto lib drivers/block drivers/dax drivers/md
-drivers/nvme drivers/vfio drivers/iommu drivers/virtio drivers/infiniband/core
-drivers/infiniband/sw drivers/net/dummy.ko.xz drivers/net/veth.ko.xz drivers/scsi/scsi_common.ko.xz
-fs/9p fs/btrfs fs/configfs fs/ext4 fs/fat fs/fuse fs/jbd2 fs/lockd fs/mbcache.ko.xz fs/netfs fs/nfs
-fs/nfs_common fs/nfsd fs/nls fs/overlayfs fs/quota fs/xfs net/9p net/dns_resolver net/sunrpc net/tls
-net/ipv4/udp_tunnel.ko.xz net/ipv6/ip6_udp_tunnel.ko.xz security virt""".split()
+MODULES = """
+arch/x86/crypto arch/x86/lib block crypto lib drivers/block drivers/dax drivers/md drivers/nvme
+drivers/vfio drivers/iommu drivers/virtio drivers/infiniband/core drivers/infiniband/sw
+drivers/net/dummy.ko.xz drivers/net/veth.ko.xz drivers/scsi/scsi_common.ko.xz fs/9p fs/btrfs
+fs/configfs fs/ext4 fs/fat fs/fuse fs/jbd2 fs/lockd fs/mbcache.ko.xz fs/netfs fs/nfs fs/nfs_common
+fs/nfsd fs/nls fs/overlayfs fs/quota fs/xfs net/9p net/dns_resolver net/sunrpc net/tls
+net/ipv4/udp_tunnel.ko.xz net/ipv6/ip6_udp_tunnel.ko.xz security virt
+""".split()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def build_tree(name: str) -> Path:
     def build(stage: Stage) -> None:
         headers = _unpacked(offer) / f"usr/src/linux-headers-{offer.release}"
         prepare = CHECKOUT / "scripts/prepare-kernel"
-        command = [prepare, _source(offer), headers, offer.release, stage.path]
+        command: Command = [prepare, _source(offer), headers, offer.release, stage.path]
         stage.run(root.inside(command, stage.path))
 
     return cached(f"build-{offer.release}-{_toolchain()}", f"{offer.release}'s build tree", build)
@@ -110,7 +112,7 @@ def _payload(bzimage: Path) -> bytes:
 
 
 def _unpacked(offer: Offer) -> Path:
-    """The stock kernel and modules, uncompressed and without BTF: that saves seconds of each boot."""
+    """The stock kernel and modules, uncompressed and without BTF, to boot seconds sooner."""
 
     def build(stage: Stage) -> None:
         for part in PARTS:
