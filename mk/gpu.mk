@@ -1,0 +1,41 @@
+# What needs a real GPU: `make test-gpu` and `make bench`.
+#
+# For a GPU machine without Rust or a network, run `make gpu-binaries peers` elsewhere and copy the
+# checkout with its build/ folder. Where cargo is missing, or with PREBUILT=1, nothing is built.
+
+.PHONY: gpu-binaries peers test-gpu bench test-bench lint-bench
+LINTS += lint-bench
+
+PREBUILT ?= $(if $(shell command -v $(CARGO)),,1)
+BENCH ?= all --seconds 420
+BENCH_CFLAGS := -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -pthread
+BENCH_WORKER := $(addprefix tests/bench/worker/,main.c libraries.c data.c sample.c)
+
+build/bench/bench-worker: $(BENCH_WORKER) tests/bench/worker/worker.h userlib/cufile/include/cufile.h
+	@mkdir -p $(@D)
+	$(CC) $(BENCH_CFLAGS) -Iuserlib/cufile/include $(BENCH_WORKER) -o $@ -ldl
+
+build/bench/pinwatch.so: tests/bench/worker/pinwatch.c
+	@mkdir -p $(@D)
+	$(CC) $(BENCH_CFLAGS) -shared -fPIC $< -o $@ -ldl
+
+gpu-binaries: all build/bench/bench-worker build/bench/pinwatch.so
+
+peers:
+	python3 tests/bench/peers.py $(PEERS)
+
+# A client that could not be fetched shows as a skipped test.
+test-gpu: $(if $(PREBUILT),,gpu-binaries)
+	$(if $(PREBUILT),,-python3 tests/bench/peers.py $(PEERS))
+	tests/gpu/run $(TESTS)
+
+bench: $(if $(PREBUILT),,gpu-binaries)
+	$(if $(PREBUILT),,python3 tests/bench/peers.py nvidia)
+	python3 tests/bench/bench.py $(BENCH) --json build/bench/results.json
+	python3 tests/bench/publish.py build/bench/results.json
+
+test-bench: gpu-binaries standin
+	$(TOOLS)/pytest -q -p no:cacheprovider tests/bench
+
+lint-bench:
+	$(TOOLS)/mypy --strict --cache-dir build/mypy-bench tests/bench/bench.py tests/bench/publish.py

@@ -1,0 +1,69 @@
+"""Figures and verdicts in words, for the terminal and the docs alike."""
+
+from results import Json
+from workloads import MIB
+
+RIVALS = {
+    "nvidia": "NVIDIA's best",
+    "link": "the pinned copy",
+    "disk": "the raw disk",
+    "forced": "the best forced route",
+}
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def duration(microseconds: float) -> str:
+    if microseconds >= 1000:
+        return f"{figure(microseconds / 1000)} ms"
+    return f"{figure(microseconds)} µs"
+
+
+def headline(row: Json, result: Json) -> str:
+    if "speed" not in result:
+        return "failed"
+    return duration(result["call_us"]) if row["latency"] else f"{figure(result['speed'])} GB/s"
+
+
+def spread(result: Json) -> str:
+    """Half the range of the samples, as a share of their median."""
+    speeds = result["speeds"]
+    if len(speeds) == 1:
+        return "(once)"
+    return f"±{(max(speeds) - min(speeds)) / 2 / result['speed']:.0%}"
+
+
+def routes(result: Json) -> str:
+    """The routes that carried our last sample, by the library's own counters."""
+    return "+".join(result.get("routes", []))
+
+
+def comparison(target: Json) -> str:
+    """For example "3.10× NVIDIA's best (goal 3×)"."""
+    value, goal = target["value"], target["goal"]
+    if target["metric"] == "pinned_bytes":
+        return f"{figure(value / MIB)} MiB pinned (at most {goal // MIB})"
+    rival = RIVALS.get(target["against"], target["against"].removeprefix("row:"))
+    if target["metric"] == "cpu_per_gb":
+        return f"{figure(value)}× the CPU of {rival} (at most {goal:g}×)"
+    return f"{figure(value)}× {rival} (goal {goal:g}×)"
+
+
+def terminal_lines(row: Json) -> list[str]:
+    lines = [f"{row['name']}: {row['title']}"]
+    if "skipped" in row:
+        return [f"{lines[0]}: skipped, {row['skipped']}"]
+    for label, result in row["results"].items():
+        line = f"  {label:<24} {headline(row, result):>10}"
+        if "speed" in result:
+            line += f" {spread(result):<6} n={len(result['speeds'])}"
+            line += f"  cpu {figure(result['cpu_per_gb'])} s/GB  p99 {duration(result['p99_us'])}"
+            line += f"  {routes(result)}"
+        lines.append(f"{line}  {result.get('error', '')}".rstrip())
+    for target in row["targets"]:
+        if target["met"] is not None:
+            lines.append(f"  {'met' if target['met'] else 'MISSED'}: {comparison(target)}")
+    return lines

@@ -1,0 +1,474 @@
+/*
+ * Times one sample. The GPU buffer is cut into slots of one request each, and every thread cycles
+ * through slots of its own. Each slot remembers the file offset that it last got, for the check.
+ */
+#include "worker.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MAX_CALLS ((size_t)1 << 18) /* of one thread in one sample */
+#define POISON 0xa5
+
+struct lane;
+
+/* A way to move data. `move` carries job->batch slots, from `slot` on. */
+struct api {
+	const char *name;
+	bool uses_cufile;
+	void (*move)(struct lane *, size_t slot);
+};
+
+struct sample {
+	const struct job *job;
+	const struct api *api;
+	int *fds;
+	CUfileHandle_t *handles;
+	off_t *offsets;
+	size_t slots_per_lane, file_slots;
+	pthread_barrier_t ready;
+};
+
+struct lane {
+	struct sample *sample;
+	pthread_t thread;
+	size_t index, calls;
+	uint64_t random;
+	double start, end;
+	float *latencies;
+	char *host;
+	void *stream;
+	CUfileBatchHandle_t batch;
+	CUfileIOParams_t *entries;
+	CUfileIOEvents_t *events;
+} __attribute__((aligned(128)));
+
+static struct {
+	char *base;
+	size_t length;
+	bool registered;
+} buffer;
+
+static double seconds_on(clockid_t clock)
+{
+	struct timespec time;
+	clock_gettime(clock, &time);
+	return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static double now(void)
+{
+	return seconds_on(CLOCK_MONOTONIC);
+}
+
+static double cpu_seconds(void)
+{
+	return seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+}
+
+static void check_count(ssize_t count, size_t wanted)
+{
+	if (count != (ssize_t)wanted)
+		fail("a request for %zu bytes gave %zd%s%s", wanted, count, count == -1 ? ": " : "",
+		     count == -1 ? strerror(errno) : "");
+}
+
+static CUfileHandle_t next_handle(const struct lane *lane)
+{
+	return lane->sample->handles[lane->calls % lane->sample->job->handles];
+}
+
+static void move_blocking(struct lane *lane, size_t slot)
+{
+	const struct job *job = lane->sample->job;
+	off_t offset = lane->sample->offsets[slot], position = slot * job->size;
+	CUfileHandle_t file = next_handle(lane);
+
+	check_count(job->write ? cufile.cuFileWrite(file, buffer.base, job->size, offset, position) :
+				 cufile.cuFileRead(file, buffer.base, job->size, offset, position),
+		    job->size);
+}
+
+static void move_batch(struct lane *lane, size_t slot)
+{
+	const struct job *job = lane->sample->job;
+
+	for (size_t i = 0; i < job->batch; i++) {
+		CUfileIOParams_t *entry = &lane->entries[i];
+		entry->mode = CUFILE_BATCH;
+		entry->opcode = CUFILE_READ;
+		entry->fh = next_handle(lane);
+		entry->cookie = entry;
+		entry->u.batch.devPtr_base = buffer.base;
+		entry->u.batch.devPtr_offset = (slot + i) * job->size;
+		entry->u.batch.file_offset = lane->sample->offsets[slot + i];
+		entry->u.batch.size = job->size;
+	}
+	CUFILE(cuFileBatchIOSubmit, lane->batch, job->batch, lane->entries, 0);
+	for (unsigned left = job->batch, count; left; left -= count) {
+		count = left;
+		CUFILE(cuFileBatchIOGetStatus, lane->batch, left, &count, lane->events, NULL);
+		if (count > left)
+			fail("%u events for %u entries", count, left);
+		for (unsigned i = 0; i < count; i++)
+			check_count(lane->events[i].ret, job->size);
+	}
+}
+
+static void move_stream(struct lane *lane, size_t slot)
+{
+	size_t size = lane->sample->job->size;
+	off_t offset = lane->sample->offsets[slot], position = slot * size;
+	ssize_t count = 0;
+
+	CUFILE(cuFileReadAsync, next_handle(lane), buffer.base, &size, &offset, &position, &count,
+	       lane->stream);
+	CUDA(cuStreamSynchronize, lane->stream);
+	check_count(count, size);
+}
+
+/* The link's ceiling: copies from pinned memory, queued back to back. */
+static void move_pinned(struct lane *lane, size_t slot)
+{
+	size_t size = lane->sample->job->size;
+
+	for (size_t done = 0; done < size; done += STAGING_BYTES)
+		CUDA(cuMemcpyHtoDAsync_v2, buffer.base + slot * size + done, staging(),
+		     MIN(STAGING_BYTES, size - done), lane->stream);
+	CUDA(cuStreamSynchronize, lane->stream);
+}
+
+/* The disk's ceiling: plain I/O on host memory. */
+static void move_posix(struct lane *lane, size_t slot)
+{
+	const struct job *job = lane->sample->job;
+	off_t offset = lane->sample->offsets[slot];
+	int fd = lane->sample->fds[0];
+
+	check_count(job->write ? pwrite(fd, lane->host, job->size, offset) :
+				 pread(fd, lane->host, job->size, offset),
+		    job->size);
+}
+
+static const struct api *find_api(const char *name)
+{
+	static const struct api apis[] = {
+		{ "blocking", true, move_blocking }, { "batch", true, move_batch },
+		{ "stream", true, move_stream },     { "pinned", false, move_pinned },
+		{ "posix", false, move_posix },
+	};
+	for (size_t i = 0; i < sizeof apis / sizeof *apis; i++)
+		if (!strcmp(name, apis[i].name))
+			return &apis[i];
+	fail("unknown api %s", name);
+}
+
+static uint64_t next_random(uint64_t *state)
+{
+	*state = *state * 6364136223846793005 + 1442695040888963407;
+	return *state >> 24;
+}
+
+/* Writes put a slot at its own offset. Reads walk the file with all threads abreast, or jump. */
+static void choose_offsets(struct lane *lane, size_t slot)
+{
+	const struct sample *sample = lane->sample;
+	const struct job *job = sample->job;
+
+	for (size_t i = 0; i < job->batch; i++) {
+		size_t in_turn = (lane->calls * job->threads + lane->index) * job->batch + i;
+		size_t place = job->random ? next_random(&lane->random) : in_turn;
+		place = job->write ? slot + i : place % sample->file_slots;
+		sample->offsets[slot + i] = place * job->size;
+	}
+}
+
+static void *run_lane(void *argument)
+{
+	struct lane *lane = argument;
+	struct sample *sample = lane->sample;
+	const struct job *job = sample->job;
+
+	enter_context();
+	pthread_barrier_wait(&sample->ready);
+	lane->start = lane->end = now();
+	do {
+		size_t slot = lane->index * sample->slots_per_lane +
+			      lane->calls * job->batch % sample->slots_per_lane;
+		double before = lane->end;
+		choose_offsets(lane, slot);
+		sample->api->move(lane, slot);
+		lane->end = now();
+		lane->latencies[lane->calls++] = lane->end - before;
+	} while (lane->calls < MAX_CALLS &&
+		 (lane->calls < job->min_calls || lane->end - lane->start < job->millis * 1e-3));
+	return NULL;
+}
+
+static void open_lane(struct lane *lane)
+{
+	const struct job *job = lane->sample->job;
+	const struct api *api = lane->sample->api;
+
+	lane->random = (job->seed * 1000 + lane->index + 1) * 0x9e3779b97f4a7c15;
+	if (api->move == move_posix) {
+		lane->host = aligned_alloc(2 * MIB, MAX(job->size, 2 * MIB));
+		if (!lane->host)
+			fail("out of memory");
+		madvise(lane->host, MAX(job->size, 2 * MIB), MADV_HUGEPAGE);
+		fill_pattern(lane->host, job->size, 0);
+	}
+	if (api->move == move_stream || api->move == move_pinned)
+		CUDA(cuStreamCreate, &lane->stream, 1 /* non-blocking */);
+	if (api->move == move_stream)
+		CUFILE(cuFileStreamRegister, lane->stream, 15 /* fixed and page-aligned inputs */);
+	if (api->move == move_batch) {
+		lane->entries = zeroed(job->batch, sizeof *lane->entries);
+		lane->events = zeroed(job->batch, sizeof *lane->events);
+		CUFILE(cuFileBatchIOSetUp, &lane->batch, job->batch);
+	}
+}
+
+static void close_lane(struct lane *lane)
+{
+	if (lane->sample->api->move == move_batch)
+		cufile.cuFileBatchIODestroy(lane->batch);
+	if (lane->sample->api->move == move_stream)
+		CUFILE(cuFileStreamDeregister, lane->stream);
+	if (lane->stream)
+		CUDA(cuStreamDestroy_v2, lane->stream);
+	free(lane->entries);
+	free(lane->events);
+	free(lane->host);
+}
+
+static void prepare_buffer(size_t length, bool registered)
+{
+	bool too_small = length > buffer.length;
+
+	if (buffer.registered && (too_small || !registered)) {
+		CUFILE(cuFileBufDeregister, buffer.base);
+		buffer.registered = false;
+	}
+	if (too_small) {
+		if (buffer.base)
+			CUDA(cuMemFree_v2, buffer.base);
+		CUDA(cuMemAlloc_v2, &buffer.base, length);
+		buffer.length = length;
+	}
+	/* Registration is optional, so a library that refuses it is measured without. */
+	if (registered && !buffer.registered)
+		buffer.registered = !cufile.cuFileBufRegister(buffer.base, buffer.length, 0).err;
+	CUDA(cuMemsetD8_v2, buffer.base, POISON, length);
+	CUDA(cuCtxSynchronize);
+}
+
+static int open_file(const struct job *job)
+{
+	int flags = (job->write ? O_RDWR | O_CREAT : O_RDONLY) | (job->direct ? O_DIRECT : 0);
+	int fd = open(job->path, flags, 0600);
+	if (fd < 0)
+		fail("cannot open %s: %s", job->path, strerror(errno));
+	return fd;
+}
+
+static CUfileHandle_t register_file(int fd)
+{
+	CUfileDescr_t description = { .type = CU_FILE_HANDLE_TYPE_OPAQUE_FD, .handle.fd = fd };
+	CUfileHandle_t handle;
+	CUFILE(cuFileHandleRegister, &handle, &description);
+	return handle;
+}
+
+static void open_files(struct sample *sample, size_t window)
+{
+	const struct job *job = sample->job;
+	struct stat status;
+
+	sample->fds = zeroed(job->handles, sizeof *sample->fds);
+	sample->handles = zeroed(job->handles, sizeof *sample->handles);
+	for (size_t i = 0; i < job->handles; i++) {
+		sample->fds[i] = open_file(job);
+		if (sample->api->uses_cufile)
+			sample->handles[i] = register_file(sample->fds[i]);
+	}
+	/* Direct writes that extend a file run one at a time, whoever issues them. */
+	if (job->write && job->direct)
+		check_status("posix_fallocate", posix_fallocate(sample->fds[0], 0, window));
+	if (fstat(sample->fds[0], &status))
+		fail("fstat: %s", strerror(errno));
+	sample->file_slots = MAX(status.st_size / job->size, 1);
+}
+
+static void close_files(struct sample *sample)
+{
+	for (size_t i = 0; i < sample->job->handles; i++) {
+		if (sample->api->uses_cufile)
+			cufile.cuFileHandleDeregister(sample->handles[i]);
+		close(sample->fds[i]);
+	}
+	free(sample->fds);
+	free(sample->handles);
+}
+
+static void open_driver(void)
+{
+	static bool opened;
+	if (!opened)
+		CUFILE(cuFileDriverOpen);
+	opened = true;
+}
+
+/* Work that a library leaves to the background, such as unpinning, belongs to the sample. */
+static double cpu_seconds_once_quiet(void)
+{
+	double used = cpu_seconds();
+	for (int step = 0; step < 20; step++) {
+		double before = used;
+		usleep(5000);
+		used = cpu_seconds();
+		if (used - before < 0.001)
+			break;
+	}
+	return used;
+}
+
+static int by_value(const void *a, const void *b)
+{
+	return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+/* Packs the lanes' latencies at the start of the array that they share, and sorts them. */
+static void reply_times(const struct job *job, const struct lane *lanes)
+{
+	double start = lanes[0].start, end = lanes[0].end;
+	float *latencies = lanes[0].latencies;
+	size_t calls = 0;
+
+	for (size_t i = 0; i < job->threads; i++) {
+		start = MIN(start, lanes[i].start);
+		end = MAX(end, lanes[i].end);
+		memmove(latencies + calls, lanes[i].latencies, lanes[i].calls * sizeof *latencies);
+		calls += lanes[i].calls;
+	}
+	qsort(latencies, calls, sizeof *latencies, by_value);
+	reply("\"bytes\":%zu,\"calls\":%zu,\"seconds\":%.9f,\"p99_seconds\":%.9f,",
+	      calls * job->batch * job->size, calls, end - start, latencies[calls * 99 / 100]);
+}
+
+static size_t anonymous_bytes(void)
+{
+	size_t resident, shared;
+	FILE *statm = fopen("/proc/self/statm", "r");
+	if (!statm || fscanf(statm, "%*s %zu %zu", &resident, &shared) != 2)
+		fail("cannot read /proc/self/statm");
+	fclose(statm);
+	return (resident - shared) * getpagesize();
+}
+
+/* The worker's own staging memory is no part of the library's. */
+static void reply_memory(size_t own_pinned)
+{
+	size_t (*peak)(void) = dlsym(RTLD_DEFAULT, "pinwatch_peak");
+	if (peak)
+		reply("\"pinned_bytes\":%zu,", peak() - own_pinned);
+	reply("\"heap_bytes\":%zu,", anonymous_bytes());
+}
+
+void run_sample(const struct job *job)
+{
+	if (!job->size || !job->threads || job->threads > 256 || !job->batch || !job->handles)
+		fail("size, batch and handles must not be 0, and threads must be 1 to 256");
+
+	struct sample sample = { .job = job, .api = find_api(job->api) };
+	size_t round = job->size * job->batch * job->threads;
+	sample.slots_per_lane = MAX(job->window / round, 1) * job->batch;
+	size_t slots = sample.slots_per_lane * job->threads, window = slots * job->size;
+	sample.offsets = zeroed(slots, sizeof *sample.offsets);
+	for (size_t slot = 0; slot < slots; slot++)
+		sample.offsets[slot] = UNUSED_SLOT;
+
+	staging();
+	if (sample.api->uses_cufile)
+		open_driver();
+	if (sample.api->move != move_posix)
+		prepare_buffer(window, sample.api->uses_cufile && job->registered);
+	if (sample.api->uses_cufile && job->write)
+		upload_pattern(buffer.base, window);
+	open_files(&sample, window);
+
+	struct lane lanes[job->threads];
+	float *latencies = zeroed(job->threads * MAX_CALLS, sizeof *latencies);
+	pthread_barrier_init(&sample.ready, NULL, job->threads);
+	for (size_t i = 0; i < job->threads; i++) {
+		lanes[i] = (struct lane){ .sample = &sample, .index = i,
+					  .latencies = latencies + i * MAX_CALLS };
+		open_lane(&lanes[i]);
+	}
+
+	/* Lane 0 is this thread, which keeps whatever a library caches for each caller. */
+	double cpu_before = cpu_seconds();
+	for (size_t i = 1; i < job->threads; i++)
+		check_status("pthread_create",
+			     pthread_create(&lanes[i].thread, NULL, run_lane, &lanes[i]));
+	run_lane(&lanes[0]);
+	for (size_t i = 1; i < job->threads; i++)
+		pthread_join(lanes[i].thread, NULL);
+	reply("\"cpu_seconds\":%.6f,", cpu_seconds_once_quiet() - cpu_before);
+	reply_times(job, lanes);
+	free(latencies);
+	reply_memory(STAGING_BYTES);
+
+	if (sample.api->uses_cufile) {
+		reply("\"registered\":%s,", buffer.registered ? "true" : "false");
+		reply_counters(sample.handles[0]);
+		if (job->write)
+			verify_file(job, sample.offsets, slots);
+		else
+			verify_device(buffer.base, job->size, sample.offsets, slots);
+	}
+	for (size_t i = 0; i < job->threads; i++)
+		close_lane(&lanes[i]);
+	close_files(&sample);
+	pthread_barrier_destroy(&sample.ready);
+	free(sample.offsets);
+}
+
+/* Means something only as a process's first command. */
+void run_first_read(const struct job *job)
+{
+	const off_t offset = 0;
+	prepare_buffer(job->size, false);
+
+	double cpu_before = cpu_seconds(), start = now();
+	open_driver();
+	int fd = open_file(job);
+	CUfileHandle_t handle = register_file(fd);
+	check_count(cufile.cuFileRead(handle, buffer.base, job->size, offset, 0), job->size);
+	double seconds = now() - start;
+
+	reply("\"bytes\":%zu,\"calls\":1,\"seconds\":%.9f,\"p99_seconds\":%.9f,\"cpu_seconds\":%.6f,",
+	      job->size, seconds, seconds, cpu_seconds_once_quiet() - cpu_before);
+	usleep(job->millis * 1000); /* Pools may grow in the background. */
+	reply_memory(0);
+	reply_counters(handle);
+	verify_device(buffer.base, job->size, &offset, 1);
+	cufile.cuFileHandleDeregister(handle);
+	close(fd);
+}
+
+void run_idle(const struct job *job)
+{
+	double cpu_before = cpu_seconds(), start = now();
+	usleep(job->millis * 1000);
+	reply("\"idle_cores\":%.6f,", (cpu_seconds() - cpu_before) / (now() - start));
+}
