@@ -101,8 +101,8 @@ pub fn file_path() -> PathBuf {
     variable("CUFILE_ENV_PATH_JSON").map_or("/etc/cufile.json".into(), PathBuf::from)
 }
 
-/// A set-uid program must not let its caller pick the files that it reads and writes.
-pub(super) fn variable(name: &str) -> Option<OsString> {
+/// A variable that is not empty. A set-uid program has none: its caller must not pick its files.
+pub fn variable(name: &str) -> Option<OsString> {
     // SAFETY: getauxval has no preconditions.
     let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     std::env::var_os(name).filter(|value| !privileged && !value.is_empty())

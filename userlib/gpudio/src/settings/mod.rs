@@ -19,7 +19,7 @@ use crate::Route;
 use crate::logging::LogSettings;
 
 pub use keys::{IGNORED_KEYS, KEYS, Key};
-pub use load::{Entry, Loaded, Origin, file_path};
+pub use load::{Entry, Loaded, Origin, file_path, variable};
 pub use save::save_tuning;
 pub use value::{Kind, Value, parse_size};
 
@@ -132,7 +132,7 @@ impl Default for Settings {
 impl Settings {
     /// Reads the environment and the settings file ([`file_path`]), which may be missing.
     pub fn load() -> Result<Loaded, SettingsError> {
-        Loaded::from_sources(Some(&file_path()), load::variable)
+        Loaded::from_sources(Some(&file_path()), variable)
     }
 
     /// The tuning of the innermost mount that holds `path`.

@@ -259,3 +259,57 @@ fn saving_creates_a_missing_file_and_spares_a_broken_one() {
     save_tuning(&path, &tuning).unwrap_err();
     assert_eq!(fs::read_to_string(&path).unwrap(), "{ broken");
 }
+
+fn table_of_keys() -> String {
+    let code = |text: &str| match text {
+        "" => String::new(),
+        _ => format!("`{text}`"),
+    };
+    let own = KEYS.iter().filter(|key| key.is_own());
+    let rows = own
+        .chain(KEYS.iter().filter(|key| !key.is_own()))
+        .map(|key| {
+            let names: Vec<_> = [&key.name]
+                .into_iter()
+                .chain(key.aliases)
+                .map(|name| code(name))
+                .collect();
+            let effect = if key.has_effect() { key.about } else { "None." };
+            let (variable, default) = (code(key.variable.unwrap_or_default()), code(key.default));
+            format!(
+                "| {} | {variable} | {} | {default} | {effect} |\n",
+                names.join(" or "),
+                key.kind
+            )
+        });
+    let ignored: Vec<_> = IGNORED_KEYS.iter().map(|name| code(name)).collect();
+    format!(
+        "| key | variable | value | default | effect |\n|---|---|---|---|---|\n{}| {} | | | | None; not read. |\n",
+        rows.collect::<String>(),
+        ignored.join(", ")
+    )
+}
+
+#[test]
+fn the_docs_have_the_table_of_keys_and_a_true_example() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
+    let docs = fs::read_to_string(path).unwrap();
+    let (before, rest) = docs.split_once("writes this table. -->\n").unwrap();
+    let after = &rest[rest.find("<!-- end").unwrap()..];
+    let expected = format!(
+        "{before}writes this table. -->\n\n{}\n{after}",
+        table_of_keys()
+    );
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(path, &expected).unwrap();
+    }
+    assert!(
+        docs == expected,
+        "docs/settings.md is stale: run this test with UPDATE_DOCS=1"
+    );
+
+    let example = docs.split("```").nth(1).unwrap();
+    let loaded = load(example.trim_start_matches("jsonc"), &[]).unwrap();
+    assert_eq!(loaded.warnings, []);
+    assert_eq!(loaded.settings.mounts[0].chunk_size, Some(2 * MIB));
+}
