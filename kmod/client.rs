@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An open `/dev/gpudio` and its ioctls.
+
+use kernel::new_mutex;
+use kernel::prelude::*;
+use kernel::sync::{Arc, Mutex};
+
+use crate::account::{Charge, Membership, Resource};
+use crate::completions::Completions;
+use crate::outcome::Outcome;
+use crate::refusal::{Failure, Refusal};
+use crate::region::Registration;
+use crate::request::Request;
+use crate::stats::Call;
+use crate::sys::dmabuf::DmaBuf;
+use crate::sys::fault::gfp;
+use crate::sys::file::Scratch;
+use crate::sys::node::OpenFile;
+use crate::sys::user::{Plain, UserArray};
+use crate::sys::wait::WaitQueue;
+use crate::sys::{block, pci, task, uapi};
+use crate::{query, Driver};
+
+#[derive(Default)]
+struct Regions {
+    /// In the order of their numbers.
+    registered: KVVec<(u64, Registration)>,
+    last_number: u64,
+}
+
+impl Regions {
+    fn position(&self, number: u64) -> Option<usize> {
+        let found = self
+            .registered
+            .binary_search_by_key(&number, |(number, _)| *number);
+        found.ok()
+    }
+}
+
+/// Dropping it drops its registrations, and so waits for all its I/O.
+#[pin_data]
+pub(crate) struct Client {
+    #[pin]
+    regions: Mutex<Regions>,
+    completions: Arc<Completions>,
+    account: Membership,
+    driver: Arc<Driver>,
+}
+
+impl OpenFile for Client {
+    type Shared = Arc<Driver>;
+
+    fn open(driver: &Arc<Driver>) -> Result<Pin<KBox<Self>>> {
+        let client = try_pin_init!(Self {
+            regions <- new_mutex!(Regions::default()),
+            completions: Completions::new()?,
+            account: driver.accounts.join(task::user())?,
+            driver: driver.clone(),
+        });
+        KBox::pin_init(client, gfp()?)
+    }
+
+    fn ioctl(&self, command: u32, argument: u64) -> Result {
+        match command {
+            uapi::GPUDIO_IOCTL_INFO => exchange(argument, |info| self.info(info)),
+            uapi::GPUDIO_IOCTL_REGISTER => self.register(&UserArray::argument(argument)?),
+            uapi::GPUDIO_IOCTL_DEREGISTER => {
+                let call: uapi::gpudio_deregister = UserArray::argument(argument)?.read(0)?;
+                no_flags(call.flags).and_then(|()| self.deregister(call.region))
+            }
+            uapi::GPUDIO_IOCTL_QUERY => {
+                exchange(argument, |call| query::answer(&self.driver, call))
+            }
+            uapi::GPUDIO_IOCTL_TRANSFER => exchange(argument, |call| self.transfer(call)),
+            uapi::GPUDIO_IOCTL_SUBMIT => exchange(argument, |call| self.submit(call)),
+            uapi::GPUDIO_IOCTL_REAP => exchange(argument, |call| self.reap(call)),
+            _ => Err(ENOTTY),
+        }
+    }
+
+    fn waiters(&self) -> &WaitQueue {
+        &self.completions.waiters
+    }
+
+    fn is_readable(&self) -> bool {
+        self.completions.ready() != 0
+    }
+}
+
+impl Client {
+    fn info(&self, info: &mut uapi::gpudio_info) -> Result {
+        no_flags(info.flags)?;
+        let limits = &self.driver.limits;
+        info.abi_version = uapi::GPUDIO_ABI_VERSION;
+        info.features = 0;
+        info.max_regions = limits.get(Resource::Regions);
+        info.max_registered_bytes = limits.get(Resource::Bytes);
+        info.max_requests = limits.get(Resource::Requests);
+        Ok(())
+    }
+
+    fn register(&self, argument: &UserArray<uapi::gpudio_register>) -> Result {
+        let mut call = argument.read(0)?;
+        (call.region, call.refusal) = match self.add_region(&call) {
+            Ok(number) => (number, Refusal::encode(None)),
+            Err(failure) => (0, self.refused(failure.into_refusal()?)),
+        };
+        argument.write(0, &call).inspect_err(|_| {
+            // The caller will never learn its number. If it was refused, there is none.
+            let _ = self.deregister(call.region);
+        })
+    }
+
+    fn add_region(&self, call: &uapi::gpudio_register) -> Result<u64, Failure> {
+        let trial = is_trial(call.flags)?;
+        let address = pci::Address::decode(&call.gpu)?;
+        let part = call.offset..call.offset.checked_add(call.length).ok_or(EINVAL)?;
+        let buffer = DmaBuf::get(call.dmabuf_fd)?;
+        let gpu = self.driver.gpus.admit(address, trial)?;
+        let registration =
+            Registration::new(gpu, buffer, part, &self.account, &self.driver.limits)?;
+
+        let mut regions = self.regions.lock();
+        regions.registered.reserve(1, gfp()?)?;
+        regions.last_number += 1;
+        let number = regions.last_number;
+        let pushed = regions
+            .registered
+            .push_within_capacity((number, registration));
+        pushed.map_err(Error::from)?;
+        Ok(number)
+    }
+
+    fn deregister(&self, number: u64) -> Result {
+        let mut regions = self.regions.lock();
+        let index = regions.position(number).ok_or(ENOENT)?;
+        let registration = regions.registered.remove(index)?;
+        // Other regions stay usable while this one drains.
+        drop(regions);
+        drop(registration);
+        Ok(())
+    }
+
+    fn transfer(&self, call: &mut uapi::gpudio_transfer) -> Result {
+        no_flags(call.flags)?;
+        self.driver.stats.called(Call::Transfer);
+        let outcome = match self.charge_request() {
+            Ok(_charge) => self.request(&call.request, call.scratch).run(),
+            Err(refusal) => {
+                self.refused(refusal);
+                Outcome::failed(refusal)
+            }
+        };
+        call.completion = outcome.encode(call.request.cookie);
+        Ok(())
+    }
+
+    fn submit(&self, call: &mut uapi::gpudio_submit) -> Result {
+        no_flags(call.flags)?;
+        if call.count > uapi::GPUDIO_MAX_BATCH {
+            return Err(EINVAL);
+        }
+        let requests = UserArray::<uapi::gpudio_request>::new(call.requests, call.request_size)?;
+        self.driver.stats.called(Call::Submit);
+        (call.accepted, call.refusal) = (0, Refusal::encode(None));
+        let result: Result<(), Failure> = block::plugged(|| {
+            while call.accepted < call.count {
+                task::breathe()?;
+                let raw = requests.read(call.accepted)?;
+                let slot =
+                    Completions::promise(&self.completions, raw.cookie, self.charge_request()?)?;
+                self.request(&raw, call.scratch).start(slot);
+                call.accepted += 1;
+            }
+            Ok(())
+        });
+        match result {
+            Err(Failure::Error(error)) if call.accepted == 0 => return Err(error),
+            Err(Failure::Refused(refusal)) => call.refusal = self.refused(refusal),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn reap(&self, call: &mut uapi::gpudio_reap) -> Result {
+        no_flags(call.flags)?;
+        if call.minimum > call.capacity || call.capacity > uapi::GPUDIO_MAX_BATCH {
+            return Err(EINVAL);
+        }
+        let list = UserArray::new(call.completions, call.completion_size)?;
+        let (least, most) = (call.minimum as usize, call.capacity as usize);
+        let taken = self.completions.take(least, most, call.timeout_ns)?;
+        for (index, completion) in (0..).zip(&taken) {
+            list.write(index, completion)?;
+        }
+        call.count = taken.len() as u32;
+        Ok(())
+    }
+
+    fn request<'a>(&'a self, raw: &'a uapi::gpudio_request, scratch: u64) -> Request<'a> {
+        let regions = self.regions.lock();
+        let index = regions.position(raw.region);
+        Request {
+            driver: &self.driver,
+            raw,
+            region: index.map(|index| regions.registered[index].1.region()),
+            scratch: Scratch(scratch),
+        }
+    }
+
+    fn charge_request(&self) -> Result<Charge, Refusal> {
+        self.account
+            .charge(&self.driver.limits, Resource::Requests, 1)
+    }
+
+    /// Counts a refusal, and encodes it.
+    fn refused(&self, refusal: Refusal) -> u32 {
+        self.driver.stats.refused(refusal);
+        Refusal::encode(Some(refusal))
+    }
+}
+
+/// Copies an ioctl's argument in, lets `handle` fill in the results, and copies it out.
+fn exchange<T: Plain>(address: u64, handle: impl FnOnce(&mut T) -> Result) -> Result {
+    let argument = UserArray::argument(address)?;
+    let mut call = argument.read(0)?;
+    handle(&mut call)?;
+    argument.write(0, &call)
+}
+
+fn no_flags(flags: u32) -> Result {
+    match flags {
+        0 => Ok(()),
+        _ => Err(EINVAL),
+    }
+}
+
+/// Checks the flags of a call that may be a trial.
+pub(crate) fn is_trial(flags: u32) -> Result<bool> {
+    match flags {
+        0 => Ok(false),
+        uapi::GPUDIO_FLAG_TRIAL if task::is_admin() => Ok(true),
+        uapi::GPUDIO_FLAG_TRIAL => Err(EPERM),
+        _ => Err(EINVAL),
+    }
+}

@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A client's queue of completions. Room is set aside at submission, so none can be lost.
+
+use kernel::new_mutex;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{Arc, Mutex};
+
+use crate::account::Charge;
+use crate::outcome::Outcome;
+use crate::sys::fault::gfp;
+use crate::sys::wait::WaitQueue;
+use crate::sys::{task, uapi};
+
+struct Finished {
+    completion: uapi::gpudio_completion,
+    _charge: Charge,
+}
+
+struct Queue {
+    /// Oldest first, with spare capacity for all `promised`.
+    finished: KVVec<Finished>,
+    promised: usize,
+}
+
+#[pin_data]
+pub(crate) struct Completions {
+    #[pin]
+    queue: Mutex<Queue>,
+    /// The length of `finished`, for those who cannot take the lock.
+    ready: Atomic<usize>,
+    #[pin]
+    pub(crate) waiters: WaitQueue,
+}
+
+impl Completions {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let this = pin_init!(Self {
+            queue <- new_mutex!(Queue { finished: KVVec::new(), promised: 0 }),
+            ready: Atomic::new(0),
+            waiters <- WaitQueue::new(),
+        });
+        Arc::pin_init(this, gfp()?)
+    }
+
+    pub(crate) fn ready(&self) -> usize {
+        self.ready.load(Relaxed)
+    }
+
+    /// Sets room aside. The charge is held until the completion is taken.
+    pub(crate) fn promise(this: &Arc<Self>, cookie: u64, charge: Charge) -> Result<Slot> {
+        let mut queue = this.queue.lock();
+        let promised = queue.promised + 1;
+        queue.finished.reserve(promised, gfp()?)?;
+        queue.promised = promised;
+        Ok(Slot {
+            completions: this.clone(),
+            cookie,
+            charge,
+        })
+    }
+
+    /// Takes up to `most`, once there are `least` or the time is up.
+    pub(crate) fn take(
+        &self,
+        least: usize,
+        most: usize,
+        timeout_ns: u64,
+    ) -> Result<KVVec<uapi::gpudio_completion>> {
+        let started = task::now();
+        let mut queue = self.queue.lock();
+        while queue.finished.len() < least {
+            let left = timeout_ns.saturating_sub(task::now().saturating_sub(started));
+            if left == 0 {
+                break;
+            }
+            drop(queue);
+            self.waiters.wait_until(left, || self.ready() >= least)?;
+            queue = self.queue.lock();
+        }
+        let count = most.min(queue.finished.len());
+        let mut taken = KVVec::with_capacity(count, gfp()?)?;
+        queue.finished.retain(|finished| {
+            taken.len() == count || taken.push_within_capacity(finished.completion).is_err()
+        });
+        self.ready.store(queue.finished.len(), Relaxed);
+        Ok(taken)
+    }
+}
+
+/// The room for one completion.
+#[must_use]
+pub(crate) struct Slot {
+    completions: Arc<Completions>,
+    cookie: u64,
+    charge: Charge,
+}
+
+impl Slot {
+    pub(crate) fn fill(self, outcome: Outcome) {
+        let finished = Finished {
+            completion: outcome.encode(self.cookie),
+            _charge: self.charge,
+        };
+        let mut queue = self.completions.queue.lock();
+        queue.promised -= 1;
+        // It cannot fail: `promise` reserved the room.
+        let _ = queue.finished.push_within_capacity(finished);
+        self.completions.ready.store(queue.finished.len(), Relaxed);
+        drop(queue);
+        self.completions.waiters.wake_all();
+    }
+}

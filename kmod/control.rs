@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/sys/kernel/gpudio`, as `docs/ABI/sysfs-kernel-gpudio` describes it.
+
+use core::str::SplitAsciiWhitespace;
+
+use kernel::prelude::*;
+use kernel::sync::atomic::Relaxed;
+use kernel::sync::Arc;
+
+use crate::account::Resource;
+use crate::pair::{Pair, Terms};
+use crate::sys::block::{DeviceNumber, Disk};
+use crate::sys::sysfs::{Files, Folder};
+use crate::sys::{errno, fault, pci, uapi};
+use crate::volume::Volume;
+use crate::Driver;
+
+pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
+    let mut files = Files::default();
+    files.keep(top.read_only("abi_version", || uapi::GPUDIO_ABI_VERSION))?;
+    files.keep(top.number("fail_step", fault::remaining, fault::arm))?;
+    let (enabler, disabler) = (driver.clone(), driver.clone());
+    files.keep(top.write_only("enable", move |line| enable(&enabler, line)))?;
+    files.keep(top.write_only("disable", move |line| disable(&disabler, line)))?;
+    driver.stats.publish(top, &mut files)?;
+
+    let limits = top.folder("limits")?;
+    for resource in Resource::ALL {
+        let (reader, writer) = (driver.clone(), driver.clone());
+        files.keep(limits.number(
+            resource.limit_name(),
+            move || reader.limits.get(resource),
+            move |limit| writer.limits.set(resource, limit),
+        ))?;
+    }
+    let (reader, writer) = (driver.clone(), driver.clone());
+    files.keep(limits.number(
+        "max_pages_bytes",
+        move || reader.limits.pages_bytes.load(Relaxed),
+        move |limit| writer.limits.pages_bytes.store(limit, Relaxed),
+    ))?;
+    Ok(files)
+}
+
+fn enable(driver: &Driver, line: &str) -> Result {
+    let mut words = line.split_ascii_whitespace();
+    let (address, number) = parse_pair(&mut words)?;
+    let (mut terms, mut layout) = (Terms::default(), None);
+    for word in words {
+        match word.strip_prefix("layout=") {
+            Some(digits) => layout = Some(u64::from_str_radix(digits, 16).map_err(|_| EINVAL)?),
+            None => terms.add(word)?,
+        }
+    }
+
+    let device = pci::Device::find(address).ok_or(ENODEV)?;
+    let volume = Volume::scan(&Disk::find(number)?, Some(&device))?;
+    if layout.is_some_and(|layout| layout != volume.layout()) {
+        return Err(errno(uapi::ESTALE));
+    }
+    let pair = Pair::new(volume, terms)?;
+    if let Err(refusal) = pair.can_be_recorded() {
+        pr_info!("cannot enable {}: {}\n", pair.disk().name(), refusal.name());
+        return Err(errno(uapi::EOPNOTSUPP));
+    }
+    driver.gpus.enable(address, device, pair)
+}
+
+fn disable(driver: &Driver, line: &str) -> Result {
+    let mut words = line.split_ascii_whitespace();
+    let (address, number) = parse_pair(&mut words)?;
+    if words.next().is_some() {
+        return Err(EINVAL);
+    }
+    driver.gpus.disable(address, number)
+}
+
+fn parse_pair(words: &mut SplitAsciiWhitespace<'_>) -> Result<(pci::Address, DeviceNumber)> {
+    let address = words.next().and_then(pci::Address::parse).ok_or(EINVAL)?;
+    Ok((address, DeviceNumber::parse(words.next().ok_or(EINVAL)?)?))
+}

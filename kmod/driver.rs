@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! gpudio: peer-to-peer DMA between files on NVMe and GPU memory.
+//!
+//! A [`client`] is an open `/dev/gpudio`. It registers dma-bufs as [`region`]s, whose addresses
+//! [`bar`] turns into pages. A [`request`] passes the checks on its file ([`target`]), on the
+//! [`volume`] under that and on root's verdict ([`pair`]), is cut to what DMA can do ([`plan`]),
+//! and goes to the file system as direct I/O.
+//!
+//! # Lock order
+//!
+//! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, so no
+//!    read-only file takes them.
+//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only ever tried.
+//!
+//! Every other lock of ours is a leaf. None is held while touching user memory, calling a file
+//! system or an exporter, or waiting for I/O, and the exporter's callback takes none.
+
+mod account;
+mod bar;
+mod client;
+mod completions;
+mod control;
+mod gpu;
+mod outcome;
+mod pair;
+mod plan;
+mod query;
+mod refusal;
+mod region;
+mod request;
+mod stats;
+mod sys;
+mod target;
+mod volume;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use account::{Accounts, Limits};
+use gpu::Gpus;
+use stats::Stats;
+use sys::fault::gfp;
+use sys::node::Node;
+use sys::sysfs::{Files, Folder};
+
+module! {
+    type: Gpudio,
+    name: "gpudio",
+    description: "Peer-to-peer DMA between files on NVMe and GPU memory",
+    license: "GPL",
+}
+
+/// What all clients share.
+#[pin_data]
+struct Driver {
+    limits: Limits,
+    stats: Stats,
+    #[pin]
+    accounts: Accounts,
+    #[pin]
+    gpus: Gpus,
+}
+
+struct Gpudio {
+    _node: Node<client::Client>,
+    _files: Files,
+}
+
+impl kernel::Module for Gpudio {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let folder = Folder::top("gpudio")?;
+        let gpus = folder.folder("gpus")?;
+        let driver = try_pin_init!(Driver {
+            limits: Limits::default(),
+            stats: Stats::new()?,
+            accounts <- Accounts::new(),
+            gpus <- Gpus::new(gpus),
+        });
+        let driver = Arc::pin_init(driver, gfp()?)?;
+        Ok(Self {
+            _files: control::publish(&folder, &driver)?,
+            _node: Node::register(module, c"gpudio", driver)?,
+        })
+    }
+}

@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a request ended, and its form in the ABI.
+
+use kernel::prelude::*;
+
+use crate::refusal::Failure;
+use crate::sys::uapi;
+
+/// What lies after the bytes that were moved; see `enum gpudio_stop`.
+#[derive(Clone, Copy)]
+pub(crate) enum Stop {
+    Done,
+    EndOfFile { tail: u64 },
+    Hole { len: u64 },
+    Short,
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Outcome {
+    pub(crate) bytes: u64,
+    pub(crate) stop: Stop,
+}
+
+impl Outcome {
+    pub(crate) fn nothing(stop: Stop) -> Self {
+        Self { bytes: 0, stop }
+    }
+
+    pub(crate) fn failed(failure: impl Into<Failure>) -> Self {
+        Self::nothing(Stop::Failed(failure.into()))
+    }
+
+    pub(crate) fn encode(self, cookie: u64) -> uapi::gpudio_completion {
+        let (stop, detail) = match self.stop {
+            Stop::Done => (uapi::GPUDIO_STOP_DONE, 0),
+            Stop::EndOfFile { tail } => (uapi::GPUDIO_STOP_END_OF_FILE, tail),
+            Stop::Hole { len } => (uapi::GPUDIO_STOP_HOLE, len),
+            Stop::Short => (uapi::GPUDIO_STOP_SHORT, 0),
+            Stop::Failed(Failure::Refused(refusal)) => (uapi::GPUDIO_STOP_REFUSED, refusal as u64),
+            Stop::Failed(Failure::Error(error)) => (uapi::GPUDIO_STOP_ERROR, user_errno(error)),
+        };
+        uapi::gpudio_completion {
+            cookie,
+            bytes: self.bytes,
+            detail,
+            stop,
+            reserved: 0,
+        }
+    }
+}
+
+/// The kernel's private errnos are translated on the way out of a system call, but not here.
+fn user_errno(error: Error) -> u64 {
+    let restarts = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND];
+    let error = match error {
+        _ if restarts.contains(&error) => EINTR,
+        _ if error.to_errno() <= ERESTARTSYS.to_errno() => EIO,
+        _ => error,
+    };
+    error.to_errno().unsigned_abs().into()
+}

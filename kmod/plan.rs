@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Cuts a request to the part that the disk alone can move, and says what follows that part.
+
+use core::num::NonZeroU64;
+use core::ops::Range;
+
+use kernel::prelude::*;
+
+use crate::outcome::{Outcome, Stop};
+use crate::refusal::{Failure, Refusal};
+use crate::sys::file::{File, Scratch};
+use crate::sys::task;
+
+/// A direct read overwrites the whole buffer however soon the file ends, and fills holes by CPU.
+pub(crate) fn read(
+    file: &File,
+    wanted: Range<u64>,
+    alignment: NonZeroU64,
+    scratch: Scratch,
+) -> Result<Outcome, Failure> {
+    // Before the extents are mapped: a listener may fill the file in, and a hole is data too.
+    file.permit_read(&wanted)?;
+    let within = wanted.start..wanted.end.min(file.size());
+    if within.is_empty() {
+        return Ok(Outcome::nothing(Stop::EndOfFile { tail: 0 }));
+    }
+    if file.is_regular() {
+        // Dirty pages may lie over what the disk still calls a hole.
+        file.flush_cache(&within)?;
+        if let Some(hole) = first_hole(file, &within, scratch)? {
+            let bytes = hole.start - within.start;
+            // Extents are whole blocks, unless the caller has forged them.
+            if bytes % alignment != 0 {
+                return Err(EINVAL.into());
+            }
+            let len = hole.end - hole.start;
+            return Ok(Outcome {
+                bytes,
+                stop: Stop::Hole { len },
+            });
+        }
+    }
+    let len = within.end - within.start;
+    let tail = len % alignment;
+    let stop = if within.end == wanted.end {
+        Stop::Done
+    } else {
+        Stop::EndOfFile { tail }
+    };
+    Ok(Outcome {
+        bytes: len - tail,
+        stop,
+    })
+}
+
+/// The first part of `range` that reads as zeros without being on the disk.
+fn first_hole(file: &File, range: &Range<u64>, scratch: Scratch) -> Result<Option<Range<u64>>> {
+    let mut data_end = range.start;
+    let mut unmapped = range.clone();
+    while !unmapped.is_empty() {
+        let from = unmapped.start;
+        let count = file.map_extents(&unmapped, scratch)?;
+        for index in 0..count {
+            let extent = scratch.extent(index)?;
+            unmapped.start = unmapped.start.max(extent.range.end);
+            if extent.unwritten {
+                continue;
+            }
+            if extent.range.start > data_end && data_end < range.end {
+                return Ok(Some(data_end..extent.range.start.min(range.end)));
+            }
+            data_end = data_end.max(extent.range.end);
+        }
+        if count < Scratch::EXTENTS {
+            break;
+        }
+        if unmapped.start == from {
+            return Err(EINVAL);
+        }
+        task::breathe()?;
+    }
+    Ok(Some(data_end..range.end).filter(|hole| !hole.is_empty()))
+}
+
+/// A direct write goes through the page cache if it cannot drop the pages in its way.
+pub(crate) fn write(
+    file: &File,
+    wanted: Range<u64>,
+    alignment: NonZeroU64,
+) -> Result<Outcome, Failure> {
+    let mut allowed = wanted.clone();
+    // The file system would cut the write at the limit, whatever its alignment. At or past the
+    // limit it is left to give the error and the signal.
+    let limit = task::file_size_limit();
+    if file.is_regular() && wanted.start < limit && limit < wanted.end {
+        allowed.end = limit - limit % alignment;
+        if allowed.is_empty() {
+            return Err(Refusal::Misaligned.into());
+        }
+    }
+    if file.is_cached(&allowed) {
+        file.flush_cache(&allowed)?;
+        if !file.drop_cache(&allowed) {
+            return Err(Refusal::PageCacheBusy.into());
+        }
+    }
+    Ok(Outcome {
+        bytes: allowed.end - allowed.start,
+        stop: if allowed == wanted {
+            Stop::Done
+        } else {
+            Stop::Short
+        },
+    })
+}

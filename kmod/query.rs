@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Answers whether a file can go peer to peer, by the checks that a request would pass.
+
+use kernel::prelude::*;
+
+use crate::gpu::Gpu;
+use crate::refusal::Refusal;
+use crate::sys::dio::Direction;
+use crate::sys::file::File;
+use crate::sys::user::{Plain, UserArray};
+use crate::sys::{pci, uapi};
+use crate::target::{self, Target};
+use crate::volume::Volume;
+use crate::{client, Driver};
+
+pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result {
+    let trial = client::is_trial(query.flags)?;
+    let address = pci::Address::decode(&query.gpu)?;
+    let file = File::get(query.fd)?;
+    *query = uapi::gpudio_query {
+        size: query.size,
+        flags: query.flags,
+        gpu: query.gpu,
+        devices: query.devices,
+        device_size: query.device_size,
+        device_capacity: query.device_capacity,
+        fd: query.fd,
+        ..Plain::zeroed()
+    };
+
+    let directions = [Direction::Read, Direction::Write];
+    let verdicts = match Target::inspect(&file) {
+        Ok(target) => {
+            let (gpu, device) = (driver.gpus.find(address), pci::Device::find(address));
+            let pair = Gpu::verdict(gpu.as_deref(), device.as_ref(), &target.disk, trial)?;
+            // Afresh, since the pair may be that of the whole disk.
+            describe(
+                &target,
+                &Volume::scan(&target.disk, device.as_ref())?,
+                query,
+            )?;
+            directions.map(|direction| target.allows(&file, direction, pair.allows(direction)))
+        }
+        Err(failure) => [Err(failure.into_refusal()?); 2],
+    };
+    let [read, write] = directions.map(|direction| {
+        let mode = [(!target::is_open_for(&file, direction), Refusal::FileMode)];
+        Refusal::first(mode).and(verdicts[direction as usize]).err()
+    });
+    let mut refusals = [read, write].into_iter().flatten();
+    if let Some(refusal) = refusals.find(|&refusal| refusal != Refusal::FileMode) {
+        driver.stats.refused(refusal);
+    }
+    query.read_refusal = Refusal::encode(read);
+    query.write_refusal = Refusal::encode(write);
+    Ok(())
+}
+
+fn describe(target: &Target, volume: &Volume, query: &mut uapi::gpudio_query) -> Result {
+    query.read_alignment = target.alignment(Direction::Read).get() as u32;
+    query.write_alignment = target.alignment(Direction::Write).get() as u32;
+    query.memory_alignment = target.memory_alignment;
+    query.opt_ins = volume.opt_ins();
+    query.layout = volume.layout();
+    query.device_count = volume.devices().len() as u32;
+    if query.devices != 0 {
+        let list = UserArray::new(query.devices, query.device_size)?;
+        for (index, device) in (0..query.device_capacity).zip(volume.devices()) {
+            list.write(index, &device.encode())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Registered GPU memory, and its release.
+//!
+//! The region and each request at the disk hold an `Arc` of the [`Memory`]. Deregistration and
+//! revocation both take the region's away, which refuses new requests. The last request then
+//! unmaps the dma-buf, so no DMA can outlive the mapping.
+
+use core::ops::Range;
+
+use kernel::new_mutex;
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{Arc, ArcBorrow, Completion, Mutex};
+use kernel::workqueue::{impl_has_work, new_work, Work, WorkItem};
+
+use crate::account::{Charge, Limits, Membership, Resource};
+use crate::bar;
+use crate::gpu::Gpu;
+use crate::refusal::{Failure, Refusal};
+use crate::sys::dio::Direction;
+use crate::sys::dmabuf::{DmaBuf, ImportError, Importer, Mapping};
+use crate::sys::fault::gfp;
+use crate::sys::pages::Pages;
+use crate::sys::work;
+
+/// A mapped dma-buf and its pages. The fields are dropped in this order.
+pub(crate) struct Memory {
+    _mapping: Mapping<Region>,
+    pages: Pages,
+    _held: Held,
+}
+
+impl AsRef<Pages> for Memory {
+    fn as_ref(&self) -> &Pages {
+        &self.pages
+    }
+}
+
+/// Counts the memory as registered, and announces its release.
+struct Held(Arc<Region>);
+
+impl Held {
+    fn new(region: Arc<Region>) -> Self {
+        region.gpu.registered_bytes.add(region.len, Relaxed);
+        Self(region)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.gpu.registered_bytes.fetch_sub(self.0.len, Relaxed);
+        self.0.released.complete_all();
+    }
+}
+
+#[pin_data]
+pub(crate) struct Region {
+    pub(crate) gpu: Arc<Gpu>,
+    len: u64,
+    readable: bool,
+    writable: bool,
+    revoked: Atomic<u32>,
+    #[pin]
+    memory: Mutex<Option<Arc<Memory>>>,
+    #[pin]
+    released: Completion,
+    #[pin]
+    revocation: Work<Self>,
+}
+
+impl Region {
+    /// Checks a request's bounds, and that the dma-buf's own mode allows it.
+    pub(crate) fn check(&self, offset: u64, len: u64, direction: Direction) -> Result<(), Failure> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(ERANGE.into());
+        }
+        let allowed = match direction {
+            Direction::Read => self.writable,
+            Direction::Write => self.readable,
+        };
+        Ok(Refusal::first([
+            (self.is_revoked(), Refusal::Revoked),
+            (!allowed, Refusal::BufferReadOnly),
+        ])?)
+    }
+
+    /// Holding the result delays deregistration and the exporter, so the holder must not touch
+    /// user memory: the fault could wait for either.
+    pub(crate) fn memory(&self) -> Result<Arc<Memory>, Refusal> {
+        let memory = self.memory.lock();
+        let usable = memory.as_ref().filter(|_| !self.is_revoked());
+        usable.cloned().ok_or(Refusal::Revoked)
+    }
+
+    fn is_revoked(&self) -> bool {
+        self.revoked.load(Relaxed) != 0
+    }
+
+    fn let_go(&self) {
+        let memory = self.memory.lock().take();
+        drop(memory);
+    }
+}
+
+impl Importer for Region {
+    fn revoke(this: ArcBorrow<'_, Self>) {
+        this.revoked.store(1, Relaxed);
+        // It fails only if the work is queued already.
+        let _ = work::queue().enqueue(Arc::from(this));
+    }
+}
+
+impl_has_work! {
+    impl HasWork<Self> for Region { self.revocation }
+}
+
+impl WorkItem for Region {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        this.let_go();
+    }
+}
+
+/// A client's hold on a region. Dropping it waits until no DMA can touch the memory.
+pub(crate) struct Registration {
+    region: Arc<Region>,
+    _charges: [Charge; 2],
+}
+
+impl Registration {
+    pub(crate) fn new(
+        gpu: Arc<Gpu>,
+        buffer: DmaBuf,
+        part: Range<u64>,
+        account: &Membership,
+        limits: &Limits,
+    ) -> Result<Self, Failure> {
+        if part.is_empty() || part.start % PAGE_SIZE as u64 != 0 || part.end > buffer.size() {
+            return Err(EINVAL.into());
+        }
+        let len = part.end - part.start;
+        let charges = [
+            account.charge(limits, Resource::Regions, 1)?,
+            account.charge(limits, Resource::Bytes, len)?,
+        ];
+        let (readable, writable) = (buffer.is_readable(), buffer.is_writable());
+        let region = pin_init!(Region {
+            gpu,
+            len,
+            readable,
+            writable,
+            revoked: Atomic::new(0),
+            memory <- new_mutex!(None),
+            released <- Completion::new(),
+            revocation <- new_work!("Region::revocation"),
+        });
+        let region = Arc::pin_init(region, gfp()?)?;
+
+        let mapping = Mapping::new(buffer, region.gpu.device.clone(), region.clone())?;
+        let pages_limit = limits.pages_bytes.load(Relaxed);
+        let memory = Memory {
+            pages: bar::resolve(&region.gpu, mapping.ranges(), part, pages_limit)?,
+            _mapping: mapping,
+            _held: Held::new(region.clone()),
+        };
+        let memory = Arc::new(memory, gfp()?)?;
+        *region.memory.lock() = Some(memory);
+        let registration = Self {
+            region,
+            _charges: charges,
+        };
+        // If the revocation's work ran before the line above, it found nothing to let go.
+        if registration.region.is_revoked() {
+            return Err(Refusal::Revoked.into());
+        }
+        Ok(registration)
+    }
+
+    pub(crate) fn region(&self) -> Arc<Region> {
+        self.region.clone()
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.region.let_go();
+        self.region.released.wait_for_completion();
+    }
+}
+
+impl From<ImportError> for Failure {
+    fn from(failed: ImportError) -> Self {
+        match failed {
+            ImportError::Map(error) if error == EINTR || error == ERESTARTSYS => EINTR.into(),
+            // NVIDIA's exporter takes its share of the BAR when it is asked to map.
+            ImportError::Map(error) if error == ENOMEM || error == ENOSPC => {
+                Refusal::BarFull.into()
+            }
+            ImportError::Attach(error) if error == ENOMEM => error.into(),
+            ImportError::Attach(_) | ImportError::Map(_) => Refusal::Exporter.into(),
+        }
+    }
+}

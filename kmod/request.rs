@@ -1,0 +1,204 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One read or write: through the gate, to the disk, and into the counters.
+
+use core::num::NonZeroU64;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use crate::completions::Slot;
+use crate::gpu::Gpu;
+use crate::outcome::{Outcome, Stop};
+use crate::pair::Pair;
+use crate::refusal::{Failure, Refusal};
+use crate::region::{Memory, Region};
+use crate::sys::block::Priority;
+use crate::sys::dio::{Dio, Direction, End, Listener, Prepared, Report};
+use crate::sys::file::{File, Scratch};
+use crate::sys::{task, uapi};
+use crate::target::{self, Target};
+use crate::{client, plan, Driver};
+
+/// A request as the caller gave it.
+pub(crate) struct Request<'a> {
+    pub(crate) driver: &'a Arc<Driver>,
+    pub(crate) raw: &'a uapi::gpudio_request,
+    pub(crate) region: Option<Arc<Region>>,
+    pub(crate) scratch: Scratch,
+}
+
+enum Admission<L> {
+    /// There is nothing for the disk to do.
+    Settled(Outcome),
+    Ready(Prepared<Memory, L>, Ticket),
+}
+
+impl Request<'_> {
+    pub(crate) fn run(self) -> Outcome {
+        match self.admit::<()>() {
+            Admission::Settled(outcome) => outcome,
+            Admission::Ready(transfer, ticket) => ticket.conclude(transfer.run()),
+        }
+    }
+
+    pub(crate) fn start(self, slot: Slot) {
+        match self.admit() {
+            Admission::Settled(outcome) => slot.fill(outcome),
+            Admission::Ready(transfer, ticket) => transfer.start(Pending { ticket, slot }),
+        }
+    }
+
+    fn admit<L: Listener>(&self) -> Admission<L> {
+        let direction = match u32::from(self.raw.direction) {
+            uapi::GPUDIO_READ => Direction::Read,
+            uapi::GPUDIO_WRITE => Direction::Write,
+            _ => return Admission::Settled(Outcome::failed(EINVAL)),
+        };
+        self.try_admit(direction).unwrap_or_else(|failure| {
+            let gpu = self.region.as_ref().map(|region| &*region.gpu);
+            count_failure(self.driver, gpu, direction, failure);
+            Admission::Settled(Outcome::failed(failure))
+        })
+    }
+
+    fn try_admit<L: Listener>(&self, direction: Direction) -> Result<Admission<L>, Failure> {
+        let raw = self.raw;
+        let trial = client::is_trial(raw.flags.into())?;
+        if raw.length == 0 {
+            return Ok(Admission::Settled(Outcome::nothing(Stop::Done)));
+        }
+        let wanted = raw.file_offset..raw.file_offset.saturating_add(raw.length);
+        if raw.length > uapi::GPUDIO_MAX_LENGTH.into() || wanted.end > i64::MAX as u64 {
+            return Err(EINVAL.into());
+        }
+        let region = self.region.as_ref().ok_or(ENOENT)?;
+        region.check(raw.region_offset, raw.length, direction)?;
+        let file = File::get(raw.fd)?;
+        if !target::is_open_for(&file, direction) {
+            return Err(EBADF.into());
+        }
+
+        let gpu = &region.gpu;
+        let target = Target::inspect(&file)?;
+        let pair = Gpu::verdict(Some(gpu), Some(&gpu.device), &target.disk, trial)?;
+        target.allows(&file, direction, pair.allows(direction))?;
+        let alignment = target.alignment(direction);
+        if raw.file_offset % alignment != 0
+            || raw.length % alignment != 0
+            || raw
+                .region_offset
+                .checked_rem(target.memory_alignment.into())
+                != Some(0)
+        {
+            return Err(Refusal::Misaligned.into());
+        }
+
+        let planned = match direction {
+            Direction::Read => plan::read(&file, wanted, alignment, self.scratch)?,
+            Direction::Write => plan::write(&file, wanted, alignment)?,
+        };
+        if planned.bytes == 0 {
+            return Ok(Admission::Settled(planned));
+        }
+        // Bios of different priorities never merge. Under md nothing else keeps ours apart, so
+        // there the hint must go on a priority that the caller's cgroup will not replace.
+        let priority = if pair.volume().allows_merging() {
+            file.effective_priority()
+        } else {
+            Priority::of_task()
+        };
+        let dio = Dio {
+            file,
+            file_offset: raw.file_offset,
+            memory: region.memory()?,
+            part: raw.region_offset..raw.region_offset + planned.bytes,
+            direction,
+            priority: priority.with_hint(gpu.priority_hint),
+        };
+        let transfer = dio.prepare()?;
+        self.driver.stats.traffic.started();
+        gpu.traffic.started();
+        let ticket = Ticket {
+            driver: self.driver.clone(),
+            gpu: gpu.clone(),
+            pair,
+            direction,
+            alignment,
+            planned,
+            started: task::now(),
+        };
+        Ok(Admission::Ready(transfer, ticket))
+    }
+}
+
+/// What it takes to make sense of the file system's report.
+struct Ticket {
+    driver: Arc<Driver>,
+    gpu: Arc<Gpu>,
+    pair: Arc<Pair>,
+    direction: Direction,
+    alignment: NonZeroU64,
+    planned: Outcome,
+    started: u64,
+}
+
+impl Ticket {
+    fn conclude(self, report: Report) -> Outcome {
+        let outcome = self.judge(report);
+        let time = task::now().saturating_sub(self.started);
+        for traffic in [&self.driver.stats.traffic, &self.gpu.traffic] {
+            traffic.finished(self.direction, outcome.bytes, time);
+        }
+        if let Stop::Failed(failure) = outcome.stop {
+            count_failure(&self.driver, Some(&self.gpu), self.direction, failure);
+        }
+        outcome
+    }
+
+    fn judge(&self, report: Report) -> Outcome {
+        // A leg that joined meanwhile is unproved, and may have lost the data in silence.
+        if self.pair.has_lapsed() {
+            return match report.end {
+                End::Failed(error) => Outcome::failed(error),
+                _ => Outcome::failed(Refusal::VerdictLapsed),
+            };
+        }
+        let tail = report.bytes % self.alignment;
+        let bytes = report.bytes - tail;
+        let stop = match report.end {
+            End::Complete => self.planned.stop,
+            End::Failed(error) => Stop::Failed(error.into()),
+            End::Copied => Stop::Failed(Refusal::PageCacheBusy.into()),
+            End::Short if bytes != 0 => Stop::Short,
+            // The file was truncated after the plan was made.
+            End::Short if self.direction == Direction::Read => Stop::EndOfFile { tail },
+            End::Short => Stop::Failed(EIO.into()),
+        };
+        Outcome { bytes, stop }
+    }
+}
+
+/// A submitted request that is at the disk.
+struct Pending {
+    ticket: Ticket,
+    slot: Slot,
+}
+
+impl Listener for Pending {
+    fn landed(self, report: Report) {
+        self.slot.fill(self.ticket.conclude(report));
+    }
+}
+
+fn count_failure(driver: &Driver, gpu: Option<&Gpu>, direction: Direction, failure: Failure) {
+    match failure {
+        Failure::Refused(refusal) => driver.stats.refused(refusal),
+        Failure::Error(_) => {
+            driver.stats.traffic.failed(direction);
+            if let Some(gpu) = gpu {
+                gpu.traffic.failed(direction);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Counters, kept for each CPU so that counting takes no lock, and their files in sysfs.
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+use crate::refusal::Refusal;
+use crate::sys::dio::Direction;
+use crate::sys::fault::gfp;
+use crate::sys::percpu::Counters;
+use crate::sys::sysfs::{Files, Folder};
+
+const FIELDS: [&str; 4] = ["ops", "bytes", "errors", "time_ns"];
+const OPS: usize = 0;
+const BYTES: usize = 1;
+const ERRORS: usize = 2;
+const TIME_NS: usize = 3;
+const IN_FLIGHT: usize = 2 * FIELDS.len();
+
+fn index(direction: Direction, field: usize) -> usize {
+    direction as usize * FIELDS.len() + field
+}
+
+/// The requests of one GPU, or of all.
+pub(crate) struct Traffic(Arc<Counters<{ IN_FLIGHT + 1 }>>);
+
+impl Traffic {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self(Arc::new(Counters::new()?, gfp()?)?))
+    }
+
+    pub(crate) fn started(&self) {
+        self.0.add(IN_FLIGHT, 1);
+    }
+
+    pub(crate) fn finished(&self, direction: Direction, bytes: u64, time_ns: u64) {
+        self.0.add(index(direction, OPS), 1);
+        self.0.add(index(direction, BYTES), bytes);
+        self.0.add(index(direction, TIME_NS), time_ns);
+        self.0.add(IN_FLIGHT, 1u64.wrapping_neg());
+    }
+
+    pub(crate) fn failed(&self, direction: Direction) {
+        self.0.add(index(direction, ERRORS), 1);
+    }
+
+    pub(crate) fn publish(&self, folder: &Folder, files: &mut Files) -> Result {
+        for (direction, prefix) in [(Direction::Read, "read"), (Direction::Write, "write")] {
+            for (field, name) in FIELDS.into_iter().enumerate() {
+                let counters = self.0.clone();
+                let sum = move || counters.sum(index(direction, field));
+                files.keep(folder.read_only(format_args!("{prefix}_{name}"), sum))?;
+            }
+        }
+        // The sum may see a request's end on one CPU and miss its start on another.
+        let counters = self.0.clone();
+        let in_flight = move || (counters.sum(IN_FLIGHT) as i64).max(0);
+        files.keep(folder.read_only("in_flight", in_flight))
+    }
+}
+
+/// The ioctls that start I/O.
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    Transfer,
+    Submit,
+}
+
+/// The counters of the whole module.
+pub(crate) struct Stats {
+    pub(crate) traffic: Traffic,
+    calls: Arc<Counters<2>>,
+    refusals: Arc<Counters<{ Refusal::ALL.len() + 1 }>>,
+}
+
+impl Stats {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            traffic: Traffic::new()?,
+            calls: Arc::new(Counters::new()?, gfp()?)?,
+            refusals: Arc::new(Counters::new()?, gfp()?)?,
+        })
+    }
+
+    pub(crate) fn called(&self, call: Call) {
+        self.calls.add(call as usize, 1);
+    }
+
+    pub(crate) fn refused(&self, refusal: Refusal) {
+        self.refusals.add(refusal as usize, 1);
+    }
+
+    pub(crate) fn publish(&self, top: &Folder, files: &mut Files) -> Result {
+        let folder = top.folder("stats")?;
+        self.traffic.publish(&folder, files)?;
+        for (call, name) in [
+            (Call::Transfer, "transfer_calls"),
+            (Call::Submit, "submit_calls"),
+        ] {
+            let calls = self.calls.clone();
+            files.keep(folder.read_only(name, move || calls.sum(call as usize)))?;
+        }
+        let folder = top.folder("refusals")?;
+        for &refusal in Refusal::ALL {
+            let refusals = self.refusals.clone();
+            files.keep(folder.read_only(refusal.name(), move || refusals.sum(refusal as usize)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe wrappers for what the `kernel` crate lacks. All `unsafe` code is in this folder.
+
+mod bindings;
+pub(crate) mod block;
+pub(crate) mod dio;
+pub(crate) mod dmabuf;
+pub(crate) mod fault;
+pub(crate) mod file;
+pub(crate) mod kernfs;
+pub(crate) mod node;
+pub(crate) mod pages;
+pub(crate) mod pci;
+pub(crate) mod percpu;
+pub(crate) mod sysfs;
+pub(crate) mod task;
+pub(crate) mod text;
+pub(crate) mod user;
+pub(crate) mod wait;
+pub(crate) mod work;
+
+use kernel::prelude::*;
+
+/// The types and constants of `uapi/gpudio.h`.
+pub(crate) mod uapi {
+    pub(crate) use super::bindings::*;
+}
+
+/// The error for a positive errno that the prelude does not name on every kernel.
+pub(crate) fn errno(number: u32) -> Error {
+    Error::from_errno(-(number as c_int))
+}

@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Folders and files of our own in sysfs, backed by closures.
+
+use core::fmt::{self, Display};
+use core::ptr::{null, NonNull};
+
+use kernel::error::{from_result, to_result};
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+use kernel::types::Opaque;
+
+use super::bindings;
+use super::fault::{self, gfp};
+use super::text::{Cursor, Name};
+
+/// A folder, which lasts while this value or anything in the folder does.
+///
+/// # Invariants
+///
+/// It owns a reference to a kobject made by `kobject_create_and_add`.
+pub(crate) struct Folder(NonNull<bindings::kobject>);
+
+// SAFETY: kobjects are reference-counted, and sysfs does its own locking.
+unsafe impl Send for Folder {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Folder {}
+
+impl Folder {
+    /// Makes `/sys/kernel/NAME`.
+    pub(crate) fn top(name: &str) -> Result<Self> {
+        // SAFETY: it is set once, at boot.
+        Self::create(name, unsafe { bindings::kernel_kobj })
+    }
+
+    pub(crate) fn folder(&self, name: impl Display) -> Result<Self> {
+        Self::create(name, self.0.as_ptr())
+    }
+
+    fn create(name: impl Display, parent: *mut bindings::kobject) -> Result<Self> {
+        fault::step()?;
+        let name: Name = Name::new(name)?;
+        // SAFETY: both callers pass a live kobject, and the name is copied.
+        let raw = unsafe { bindings::kobject_create_and_add(name.as_ptr(), parent) };
+        NonNull::new(raw).map(Self).ok_or(ENOMEM)
+    }
+
+    /// A file that anyone may read: what `show` returns, and a newline.
+    pub(crate) fn read_only<V: Display>(
+        &self,
+        name: impl Display,
+        show: impl Fn() -> V + Send + Sync + 'static,
+    ) -> Result<Attribute> {
+        self.attribute(name, 0o444, show, |_| Err(EACCES))
+    }
+
+    /// A file that root may write. `store` gets the text without surrounding white space.
+    pub(crate) fn write_only(
+        &self,
+        name: impl Display,
+        store: impl Fn(&str) -> Result + Send + Sync + 'static,
+    ) -> Result<Attribute> {
+        self.attribute(name, 0o200, || "", store)
+    }
+
+    /// A number that anyone may read and root may write.
+    pub(crate) fn number(
+        &self,
+        name: impl Display,
+        get: impl Fn() -> u64 + Send + Sync + 'static,
+        set: impl Fn(u64) + Send + Sync + 'static,
+    ) -> Result<Attribute> {
+        let store = move |text: &str| text.parse().map(&set).map_err(|_| EINVAL);
+        self.attribute(name, 0o644, get, store)
+    }
+
+    fn attribute<V: Display>(
+        &self,
+        name: impl Display,
+        mode: u16,
+        show: impl Fn() -> V + Send + Sync + 'static,
+        store: impl Fn(&str) -> Result + Send + Sync + 'static,
+    ) -> Result<Attribute> {
+        let show = move |page: &mut dyn fmt::Write| writeln!(page, "{}", show());
+        let inner = Inner {
+            raw: Opaque::zeroed(),
+            name: Name::new(name)?,
+            folder: self.clone(),
+            show: KBox::new(show, gfp()?)?,
+            store: KBox::new(store, gfp()?)?,
+        };
+        let inner = KBox::into_pin(KBox::new(inner, gfp()?)?);
+        let raw = inner.raw.get();
+        // SAFETY: nothing else sees the attribute yet. It and its name are pinned, and
+        // `Attribute::drop` removes the file before they are freed.
+        to_result(unsafe {
+            (*raw).attr.name = inner.name.as_ptr();
+            (*raw).attr.mode = mode;
+            if mode & 0o200 == 0 {
+                bindings::gpudio_attribute_init_ro(raw, Some(Inner::show));
+            } else {
+                bindings::gpudio_attribute_init_rw(raw, Some(Inner::show), Some(Inner::store));
+            }
+            bindings::sysfs_create_file_ns(self.0.as_ptr(), &raw const (*raw).attr, null())
+        })?;
+        Ok(Attribute(inner))
+    }
+}
+
+impl Clone for Folder {
+    fn clone(&self) -> Self {
+        // SAFETY: we own a reference.
+        unsafe { bindings::kobject_get(self.0.as_ptr()) };
+        Self(self.0)
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // SAFETY: we own a reference.
+        unsafe { bindings::kobject_put(self.0.as_ptr()) }
+    }
+}
+
+type Show = dyn Fn(&mut dyn fmt::Write) -> fmt::Result + Send + Sync;
+type Store = dyn Fn(&str) -> Result + Send + Sync;
+
+#[repr(C)]
+struct Inner {
+    /// First, so that a pointer to it is a pointer to all.
+    raw: Opaque<bindings::kobj_attribute>,
+    name: Name,
+    folder: Folder,
+    show: KBox<Show>,
+    store: KBox<Store>,
+}
+
+impl Inner {
+    /// # Safety
+    ///
+    /// Only sysfs may call it, for the attribute of an `Inner`.
+    unsafe extern "C" fn show(
+        _: *mut bindings::kobject,
+        attribute: *mut bindings::kobj_attribute,
+        page: *mut c_char,
+    ) -> isize {
+        // SAFETY: removing the file waits for this call, and sysfs lends it a zeroed page.
+        let (this, buffer) = unsafe {
+            let page = core::slice::from_raw_parts_mut(page, PAGE_SIZE - 1);
+            (&*attribute.cast::<Self>(), page)
+        };
+        let mut cursor = Cursor { buffer, len: 0 };
+        from_result(|| {
+            (this.show)(&mut cursor).map_err(|_| EFBIG)?;
+            Ok(cursor.len as isize)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for `show`.
+    unsafe extern "C" fn store(
+        _: *mut bindings::kobject,
+        attribute: *mut bindings::kobj_attribute,
+        text: *const c_char,
+        len: usize,
+    ) -> isize {
+        // SAFETY: removing the file waits for this call, and sysfs lends it `len` bytes.
+        let (this, bytes) = unsafe {
+            let bytes = core::slice::from_raw_parts(text, len);
+            (&*attribute.cast::<Self>(), bytes)
+        };
+        from_result(|| {
+            let text = core::str::from_utf8(bytes).map_err(|_| EINVAL)?;
+            (this.store)(text.trim_ascii())?;
+            Ok(len as isize)
+        })
+    }
+}
+
+/// A file. Dropping it waits for its readers and writers.
+pub(crate) struct Attribute(Pin<KBox<Inner>>);
+
+// SAFETY: the file may be removed from any task, and the closures are `Send`.
+unsafe impl Send for Attribute {}
+// SAFETY: it has no methods that take `&self`.
+unsafe impl Sync for Attribute {}
+
+impl Drop for Attribute {
+    fn drop(&mut self) {
+        let (folder, raw) = (self.0.folder.0.as_ptr(), self.0.raw.get());
+        // SAFETY: the file was created in this folder.
+        unsafe { bindings::sysfs_remove_file_ns(folder, &raw const (*raw).attr, null()) }
+    }
+}
+
+/// Files that come and go together.
+#[derive(Default)]
+pub(crate) struct Files(KVec<Attribute>);
+
+impl Files {
+    pub(crate) fn keep(&mut self, file: Result<Attribute>) -> Result {
+        Ok(self.0.push(file?, gfp()?)?)
+    }
+}

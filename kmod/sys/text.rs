@@ -1,0 +1,52 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Short names and lines, formatted without allocating.
+
+use core::fmt::{self, Write};
+
+use kernel::prelude::*;
+
+/// Formats into a buffer, and fails when that is full.
+pub(super) struct Cursor<'a> {
+    pub(super) buffer: &'a mut [u8],
+    pub(super) len: usize,
+}
+
+impl Write for Cursor<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let end = self.len + text.len();
+        let room = self.buffer.get_mut(self.len..end).ok_or(fmt::Error)?;
+        room.copy_from_slice(text.as_bytes());
+        self.len = end;
+        Ok(())
+    }
+}
+
+/// Text of fewer than `N` bytes, with a NUL after it.
+pub(super) struct Name<const N: usize = 48>([u8; N]);
+
+impl<const N: usize> Name<N> {
+    pub(super) fn new(text: impl fmt::Display) -> Result<Self> {
+        let mut bytes = [0; N];
+        let mut cursor = Cursor {
+            buffer: &mut bytes[..N - 1],
+            len: 0,
+        };
+        write!(cursor, "{text}").map_err(|_| EINVAL)?;
+        Ok(Self(bytes))
+    }
+
+    pub(super) fn as_ptr(&self) -> *const c_char {
+        self.0.as_ptr()
+    }
+}
+
+/// Borrows a C string. One that is not UTF-8 reads as empty.
+///
+/// # Safety
+///
+/// `text` must end with a NUL, and stay unchanged for `'a`.
+pub(super) unsafe fn borrow<'a>(text: *const c_char) -> &'a str {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_char_ptr(text) }.to_str().unwrap_or("")
+}

@@ -1,0 +1,276 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The tree of block devices under a file: whether each can take peer memory, and whether the tree
+//! is still the one that was scanned.
+
+use core::hash::{Hash, Hasher};
+
+use kernel::prelude::*;
+
+use crate::refusal::Refusal;
+use crate::sys::block::{Disk, Features};
+use crate::sys::fault::gfp;
+use crate::sys::kernfs::Entry;
+use crate::sys::user::Plain;
+use crate::sys::{pci, task, uapi};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+enum Kind {
+    Other = uapi::GPUDIO_DEVICE_OTHER,
+    Nvme = uapi::GPUDIO_DEVICE_NVME,
+    NvmeFabric = uapi::GPUDIO_DEVICE_NVME_FABRIC,
+    Multipath = uapi::GPUDIO_DEVICE_MULTIPATH,
+    Stripe = uapi::GPUDIO_DEVICE_STRIPE,
+    Mirror = uapi::GPUDIO_DEVICE_MIRROR,
+    Parity = uapi::GPUDIO_DEVICE_PARITY,
+    Mapper = uapi::GPUDIO_DEVICE_MAPPER,
+}
+
+/// All that a verdict depends on about one device. It is read without a lock, for every request.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct State {
+    present: bool,
+    sequence: u64,
+    features: Features,
+    /// Of the folders `legs` and `md`. The second changes with an array's level or members' roles.
+    revisions: [u64; 2],
+}
+
+impl State {
+    fn read(disk: &Disk, folders: [&Option<Entry>; 2]) -> Self {
+        Self {
+            present: disk.is_present(),
+            sequence: disk.sequence(),
+            features: disk.features(),
+            revisions: folders.map(|folder| folder.as_ref().map_or(0, Entry::revision)),
+        }
+    }
+}
+
+pub(crate) struct Device {
+    disk: Disk,
+    depth: u32,
+    kind: Kind,
+    controller: Option<pci::Address>,
+    /// The sysfs folder with a link to each device under this one.
+    legs: Option<Entry>,
+    md: Option<Entry>,
+    state: State,
+    refusal: Option<Refusal>,
+}
+
+impl Device {
+    fn inspect(disk: Disk, depth: u32) -> Self {
+        let folder = disk.whole().folder();
+        let child = |name| folder.as_ref()?.child(name);
+        let (paths, md) = (child("multipath"), child("md"));
+        let has_paths = paths.is_some();
+        let legs = paths.or_else(|| child("slaves"));
+        // First, so that any change during the rest of the scan makes the verdict lapse.
+        let state = State::read(&disk, [&legs, &md]);
+        let controller = folder
+            .as_ref()
+            .and_then(|folder| folder.find_ancestor(pci::Address::parse));
+        let is_nvme = disk.name().starts_with("nvme");
+        let kind = match &md {
+            Some(md) if md.child("stripe_cache_size").is_some() => Kind::Parity,
+            Some(md) if md.child("degraded").is_some() => Kind::Mirror,
+            Some(_) => Kind::Stripe,
+            None if child("dm").is_some() => Kind::Mapper,
+            None if is_nvme && has_paths => Kind::Multipath,
+            None if is_nvme && controller.is_some() => Kind::Nvme,
+            None if is_nvme && folder.is_some() => Kind::NvmeFabric,
+            None => Kind::Other,
+        };
+        Self {
+            disk,
+            depth,
+            kind,
+            controller,
+            legs,
+            md,
+            state,
+            refusal: None,
+        }
+    }
+
+    /// What is wrong with this device itself, given all those under it.
+    fn judge(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
+        let features = self.state.features;
+        let name = self.disk.name();
+        let (is_stacked, takes_peer_memory) = match self.kind {
+            Kind::Parity => return Err(Refusal::ParityRaid),
+            Kind::NvmeFabric if !features.peer_memory => return Err(Refusal::FabricNoP2p),
+            Kind::Other if name.starts_with("loop") => return Err(Refusal::Loop),
+            Kind::Other if name.starts_with("vd") => return Err(Refusal::Virtio),
+            // Device-mapper never sets the flag for peer memory. But only targets that merely
+            // redirect a bio promise not to block, and they keep that promise if their legs do.
+            Kind::Mapper => {
+                let legs_never_block = below.iter().all(|leg| leg.state.features.never_blocks);
+                if below.is_empty() || (legs_never_block && !features.never_blocks) {
+                    return Err(Refusal::MapperTarget);
+                }
+                (true, true)
+            }
+            Kind::Multipath | Kind::Stripe | Kind::Mirror => (true, features.peer_memory),
+            Kind::Nvme | Kind::NvmeFabric => (false, features.peer_memory),
+            Kind::Other => (false, false),
+        };
+        Refusal::first([
+            (!takes_peer_memory, Refusal::DeviceNoP2p),
+            (is_stacked == below.is_empty(), Refusal::DeviceNoP2p),
+            (features.integrity, Refusal::Integrity),
+            (features.stable_writes, Refusal::StableWrites),
+            (features.zoned, Refusal::Zoned),
+        ])?;
+        if self.kind != Kind::Nvme {
+            return Ok(());
+        }
+        let gpu = gpu.ok_or(Refusal::NoSuchGpu)?;
+        let controller = self.controller.and_then(pci::Device::find);
+        let controller = controller.ok_or(Refusal::Unreachable)?;
+        Refusal::first([
+            (!gpu.is_reachable_from(&controller), Refusal::Unreachable),
+            (controller.bounces(), Refusal::BounceForced),
+        ])
+    }
+
+    pub(crate) fn encode(&self) -> uapi::gpudio_device {
+        let mut raw = uapi::gpudio_device {
+            major: self.disk.number().major(),
+            minor: self.disk.number().minor(),
+            kind: self.kind as u32,
+            depth: self.depth,
+            refusal: Refusal::encode(self.refusal),
+            ..Plain::zeroed()
+        };
+        for (to, from) in raw.name[..31].iter_mut().zip(self.disk.name().bytes()) {
+            *to = from;
+        }
+        if let Some(controller) = self.controller {
+            raw.has_controller = 1;
+            raw.controller = controller.encode();
+        }
+        raw
+    }
+}
+
+/// A block device and all under it, as seen from one GPU.
+pub(crate) struct Volume {
+    top: Disk,
+    /// Depth first, `top` included.
+    devices: KVec<Device>,
+    /// The limits cut the scan short.
+    truncated: bool,
+}
+
+impl Volume {
+    pub(crate) fn scan(disk: &Disk, gpu: Option<&pci::Device>) -> Result<Self> {
+        let mut volume = Self {
+            top: disk.clone(),
+            devices: KVec::new(),
+            truncated: false,
+        };
+        volume.add(disk.clone(), 0, gpu)?;
+        Ok(volume)
+    }
+
+    fn add(&mut self, disk: Disk, depth: u32, gpu: Option<&pci::Device>) -> Result {
+        let index = self.devices.len();
+        if depth >= uapi::GPUDIO_MAX_DEPTH || index >= uapi::GPUDIO_MAX_DEVICES as usize {
+            self.truncated = true;
+            return Ok(());
+        }
+        let device = Device::inspect(disk, depth);
+        // A folder cannot be listed from here, but it can be asked for each device's name.
+        let mut legs = KVec::new();
+        if let Some(folder) = device.legs.as_ref().filter(|folder| folder.revision() != 0) {
+            device.disk.for_all(|other| {
+                if folder.child(other.name()).is_some() {
+                    legs.push(other, gfp()?)?;
+                }
+                task::breathe()
+            })?;
+        }
+        self.devices.push(device, gfp()?)?;
+        for leg in legs {
+            self.add(leg, depth + 1, gpu)?;
+        }
+        if let Some((device, below)) = self.devices[index..].split_first_mut() {
+            device.refusal = device.judge(below, gpu).err();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn disk(&self) -> &Disk {
+        &self.top
+    }
+
+    pub(crate) fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// Whether every device can take the GPU's memory. A stacked device inherits the features of
+    /// its legs, so the most telling refusal is the deepest one that is not the catch-all.
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        if self.truncated {
+            return Err(Refusal::TooManyDevices);
+        }
+        let refusals = self.devices.iter().filter_map(|device| {
+            let refusal = device.refusal?;
+            Some(((refusal != Refusal::DeviceNoP2p, device.depth), refusal))
+        });
+        let telling = refusals.max_by_key(|(rank, _)| *rank);
+        telling.map_or(Ok(()), |(_, refusal)| Err(refusal))
+    }
+
+    /// The `GPUDIO_OPT_IN_*` flags that it calls for.
+    pub(crate) fn opt_ins(&self) -> u32 {
+        let opt_in = |device: &Device| match device.kind {
+            Kind::Mirror => uapi::GPUDIO_OPT_IN_MIRROR_WRITES,
+            Kind::Mapper => uapi::GPUDIO_OPT_IN_LVM,
+            Kind::NvmeFabric => uapi::GPUDIO_OPT_IN_NVMEOF,
+            _ => 0,
+        };
+        self.devices
+            .iter()
+            .map(opt_in)
+            .fold(0, |all, one| all | one)
+    }
+
+    /// md clears `REQ_NOMERGE` from the bios that it passes down.
+    pub(crate) fn allows_merging(&self) -> bool {
+        self.devices.iter().any(|device| device.md.is_some())
+    }
+
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.devices
+            .iter()
+            .all(|device| device.state == State::read(&device.disk, [&device.legs, &device.md]))
+    }
+
+    /// A fingerprint of what was scanned.
+    pub(crate) fn layout(&self) -> u64 {
+        let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
+        for device in &self.devices {
+            (device.disk.name(), device.state).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+}
+
+/// FNV-1a.
+struct Fnv(u64);
+
+impl Hasher for Fnv {
+    fn write(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.0 = (self.0 ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        }
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
