@@ -1,0 +1,159 @@
+//! One GPU and its properties. Asking about a GPU creates no context on it.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use super::driver::{Driver, Error};
+use super::{Allocation, Context, DeviceBuffer, Event, PinnedBuffer, Stream};
+use crate::kernel::PciAddress;
+use crate::process::Process;
+
+const DMA_BUF_SUPPORTED: i32 = 124;
+const RDMA_WRITES_ORDERING: i32 = 118;
+const ORDERED_FOR_OWNER: i32 = 100;
+
+/// A CUDA device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    ordinal: i32,
+    pci_address: Option<PciAddress>,
+}
+
+fn text(fill: impl FnOnce(*mut c_char, c_int) -> Result<(), Error>) -> Result<String, Error> {
+    let mut bytes = [0u8; 256];
+    fill(bytes.as_mut_ptr().cast(), bytes.len() as c_int - 1)?;
+    let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
+    Ok(text.to_string_lossy().into_owned())
+}
+
+impl Gpu {
+    /// Every GPU that this process can see. Initialises CUDA.
+    pub fn all() -> Result<Vec<Gpu>, Error> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { Driver::initialised()?.cuDeviceGetCount(&mut count) }?;
+        (0..count as usize).map(Gpu::get).collect()
+    }
+
+    /// The GPU with this CUDA ordinal. Initialises CUDA.
+    pub fn get(ordinal: usize) -> Result<Gpu, Error> {
+        let driver = Driver::initialised()?;
+        let mut device = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { driver.cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1)) }?;
+        // SAFETY: the buffer has the stated length.
+        let bus_id = text(|id, len| unsafe { driver.cuDeviceGetPCIBusId(id, len, device) });
+        Ok(Gpu {
+            ordinal: device,
+            pci_address: bus_id.ok().and_then(|id| id.parse().ok()),
+        })
+    }
+
+    /// The GPU that holds the memory at `address`; `None` for host memory.
+    pub fn of_address(address: u64) -> Result<Option<Gpu>, Error> {
+        let context = Allocation::at(address)?.and_then(|allocation| allocation.context);
+        Ok(context.map(|context| context.gpu.clone()))
+    }
+
+    /// Its UUID.
+    pub fn uuid(&self) -> Result<[u8; 16], Error> {
+        let mut uuid = [0; 16];
+        // SAFETY: the pointer is to a local of the right size.
+        unsafe { Driver::get()?.cuDeviceGetUuid(&mut uuid, self.ordinal) }?;
+        Ok(uuid)
+    }
+
+    /// The size of its largest PCI BAR, through which peers reach its memory, if sysfs says.
+    pub fn bar_size(&self) -> Option<u64> {
+        let path = format!("/sys/bus/pci/devices/{}/resource", self.pci_address?);
+        let resources = std::fs::read_to_string(path).ok()?;
+        let sizes = resources.lines().take(6).filter_map(|line| {
+            let number = |field: &str| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok();
+            let mut fields = line.split_whitespace().map(number);
+            let (start, end) = (fields.next()??, fields.next()??);
+            (end > start).then(|| (end - start).saturating_add(1))
+        });
+        sizes.max()
+    }
+
+    /// Its CUDA ordinal.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal as usize
+    }
+
+    /// Its place on the PCI bus, if it has one.
+    pub fn pci_address(&self) -> Option<PciAddress> {
+        self.pci_address
+    }
+
+    /// Its product name.
+    pub fn name(&self) -> Result<String, Error> {
+        let driver = Driver::get()?;
+        // SAFETY: the buffer has the stated length.
+        text(|name, len| unsafe { driver.cuDeviceGetName(name, len, self.ordinal) })
+    }
+
+    /// Its memory in bytes.
+    pub fn total_memory(&self) -> Result<u64, Error> {
+        let mut bytes = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { Driver::get()?.cuDeviceTotalMem_v2(&mut bytes, self.ordinal) }?;
+        Ok(bytes as u64)
+    }
+
+    /// The value of a `CUdevice_attribute`.
+    pub fn attribute(&self, attribute: i32) -> Result<i32, Error> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { Driver::get()?.cuDeviceGetAttribute(&mut value, attribute, self.ordinal) }?;
+        Ok(value)
+    }
+
+    /// Whether the driver says that it can export memory as a dma-buf.
+    pub fn exports_memory(&self) -> bool {
+        self.attribute(DMA_BUF_SUPPORTED).is_ok_and(|yes| yes != 0)
+    }
+
+    /// Whether a peer's writes need a flush before kernels see them.
+    pub(super) fn needs_flush(&self) -> bool {
+        !(self.attribute(RDMA_WRITES_ORDERING)).is_ok_and(|order| order >= ORDERED_FOR_OWNER)
+    }
+
+    /// Makes what a disk wrote peer to peer visible on the GPU, where that needs a flush.
+    pub fn flush_peer_writes(&self) -> Result<(), Error> {
+        self.context()?.enter()?.flush_peer_writes()
+    }
+
+    /// Allocates device memory.
+    pub fn alloc(&self, len: usize) -> Result<DeviceBuffer, Error> {
+        DeviceBuffer::plain(self.context()?, len)
+    }
+
+    /// Allocates device memory through the virtual memory API.
+    pub fn alloc_virtual(&self, len: usize) -> Result<DeviceBuffer, Error> {
+        DeviceBuffer::virtual_range(self.context()?, len)
+    }
+
+    /// Allocates managed memory.
+    pub fn alloc_managed(&self, len: usize) -> Result<DeviceBuffer, Error> {
+        DeviceBuffer::managed(self.context()?, len)
+    }
+
+    /// Allocates zeroed, pinned host memory.
+    pub fn alloc_pinned(&self, len: usize) -> Result<PinnedBuffer, Error> {
+        PinnedBuffer::new(self.context()?, len)
+    }
+
+    /// Creates a stream that does not wait for the default stream.
+    pub fn stream(&self) -> Result<Stream, Error> {
+        Stream::new(&self.context()?.enter()?, 0)
+    }
+
+    /// Creates an event.
+    pub fn event(&self) -> Result<Event, Error> {
+        Event::new(&self.context()?.enter()?)
+    }
+
+    fn context(&self) -> Result<&'static Context, Error> {
+        Process::get().contexts.primary(self.ordinal)
+    }
+}

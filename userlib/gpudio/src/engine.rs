@@ -1,0 +1,229 @@
+//! The engine: it opens files, and runs requests.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use once_cell::race::OnceBool;
+
+use crate::exec::{Job, Report, Task};
+use crate::peer::{Link, Peer};
+use crate::process::Process;
+use crate::registry::Registry;
+use crate::request::LastAllocation;
+use crate::routes::{SMALL_READ, read_small};
+use crate::settings::Settings;
+use crate::stats::{Snapshot, Transfer};
+use crate::sync::{Mailbox, lock};
+use crate::sys::io::Ring;
+use crate::{Direction, Error, File, Reason, Request, Result, Route};
+
+/// Settings and registered buffers. Clones are cheap and share them.
+///
+/// Making one starts no thread and calls no CUDA function. Threads and pinned memory belong to
+/// the process, and grow with the work.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    settings: Settings,
+    /// As the affinity mask and the cgroup's quota allow.
+    pub cpus: usize,
+    pub registry: Registry,
+    pub peer: Peer,
+    has_io_uring: OnceBool,
+}
+
+impl Engine {
+    /// An engine with these settings.
+    pub fn new(settings: Settings) -> Engine {
+        Engine(Arc::new(Shared {
+            settings,
+            cpus: std::thread::available_parallelism().map_or(1, usize::from),
+            registry: Registry::default(),
+            peer: Peer::default(),
+            has_io_uring: OnceBool::new(),
+        }))
+    }
+
+    /// An engine with the settings of the environment and `cufile.json`, logging included.
+    pub fn from_env() -> Result<Engine> {
+        let settings = Settings::load()?.settings;
+        crate::logging::install(&settings.log);
+        Ok(Engine::new(settings))
+    }
+
+    /// Its settings.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The counters of the whole process. [`File::stats`] has those of one file.
+    pub fn stats(&self) -> Snapshot {
+        Process::get().counters.snapshot()
+    }
+
+    /// Opens a file for reading.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.adopt(std::fs::File::open(path)?)
+    }
+
+    /// Creates or empties a file, and opens it for reading and writing.
+    pub fn create(&self, path: impl AsRef<Path>) -> Result<File> {
+        let mut options = std::fs::File::options();
+        self.adopt(
+            options
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .open(path)?,
+        )
+    }
+
+    /// Takes over an open file.
+    pub fn adopt(&self, file: impl Into<OwnedFd>) -> Result<File> {
+        let fd = file.into();
+        File::new(self, fd.as_raw_fd(), Some(fd))
+    }
+
+    /// Uses a descriptor that the caller keeps. Its offset, flags and locks stay as they are.
+    ///
+    /// # Safety
+    ///
+    /// `fd` must stay open, with the same flags, while the file is used.
+    pub unsafe fn borrow_fd(&self, fd: RawFd) -> Result<File> {
+        File::new(self, fd, None)
+    }
+
+    /// Runs a request, and waits for it.
+    ///
+    /// It is not ordered with any CUDA stream. A read is short only at the end of the file, and
+    /// leaves the memory past its count untouched.
+    pub fn run(&self, request: Request) -> Result<Transfer> {
+        let task = request.prepare(0, &mut LastAllocation::default())?;
+        if let Some(result) = run_if_tiny(&task) {
+            task.request.file.record(task.request.direction, &result);
+            return result;
+        }
+        let spin = task.request.file.0.tuning.spin;
+        let mailbox = Arc::<Mailbox<_>>::default();
+        let sender = Arc::clone(&mailbox);
+        Job::new(
+            vec![task],
+            Arc::new(move |_, result| _ = sender.put(result)),
+        )
+        .work();
+        mailbox.take(spin)
+    }
+
+    /// Runs requests side by side, and waits for all. The results are in the same order.
+    pub fn run_all(&self, requests: Vec<Request>) -> Vec<Result<Transfer>> {
+        let Some(spin) = requests.first().map(|first| first.file.0.tuning.spin) else {
+            return Vec::new();
+        };
+        let results: Vec<_> = requests.iter().map(|_| Err(Error::Internal)).collect();
+        let shared = Arc::new((
+            Mutex::new(results),
+            AtomicUsize::new(requests.len()),
+            Mailbox::default(),
+        ));
+        let sender = Arc::clone(&shared);
+        let report = move |index: usize, result| {
+            let (results, left, finished) = &*sender;
+            lock(results)[index] = result;
+            if left.fetch_sub(1, Ordering::AcqRel) == 1 {
+                finished.put(());
+            }
+        };
+        let mut jobs = jobs_for(requests, Arc::new(report));
+        let own = jobs.pop();
+        jobs.into_iter().for_each(Job::spawn);
+        own.iter().for_each(Job::work);
+        shared.2.take(spin);
+        std::mem::take(&mut lock(&shared.0))
+    }
+
+    /// Starts requests, and returns. `done` gets each one's index and result, once.
+    ///
+    /// It may be called on any thread, this one included, and must neither block nor run requests.
+    pub fn submit(
+        &self,
+        requests: Vec<Request>,
+        done: impl Fn(usize, Result<Transfer>) + Send + Sync + 'static,
+    ) {
+        jobs_for(requests, Arc::new(done))
+            .into_iter()
+            .for_each(Job::spawn);
+    }
+
+    /// The module, if the settings allow it and it is there.
+    pub(crate) fn link(&self) -> Result<&Link, Reason> {
+        match self.settings().force_compat_mode {
+            true => Err(Reason::CompatModeForced),
+            false => self.0.peer.link(),
+        }
+    }
+
+    /// Many containers forbid io_uring.
+    pub(crate) fn uses_io_uring(&self) -> bool {
+        self.settings().io_uring && self.0.has_io_uring.get_or_init(|| Ring::new().is_ok())
+    }
+}
+
+/// Runs a task for which a job would cost more than the work.
+fn run_if_tiny(task: &Task) -> Option<Result<Transfer>> {
+    let mut transfer = task.empty_transfer();
+    match (&task.pieces[..], task.context, task.request.direction) {
+        ([], ..) => Some(Ok(transfer)),
+        ([piece], Some(context), Direction::Read)
+            if piece.route == Route::Staged
+                && piece.len <= SMALL_READ
+                && !task.request.is_cancelled() =>
+        {
+            Some(read_small(task, context).map(|bytes| {
+                transfer.add(piece.route, piece.reason, bytes);
+                transfer
+            }))
+        }
+        _ => None,
+    }
+}
+
+/// Plans requests, reports those that need no work, and groups the rest.
+fn jobs_for(requests: Vec<Request>, report: Report) -> Vec<Arc<Job>> {
+    let mut groups = BTreeMap::<_, Vec<Task>>::new();
+    let mut last = LastAllocation::default();
+    for (index, request) in requests.into_iter().enumerate() {
+        match request.prepare(index, &mut last) {
+            Err(error) => report(index, Err(error)),
+            Ok(task) if task.pieces.is_empty() => {
+                let result = Ok(task.empty_transfer());
+                task.request.file.record(task.request.direction, &result);
+                report(index, result);
+            }
+            Ok(task) => {
+                let file = &task.request.file.0;
+                let written =
+                    (task.request.direction == Direction::Write).then_some(Arc::as_ptr(file));
+                let context = task.context.map(|context| context.id);
+                groups
+                    .entry((Arc::as_ptr(&file.engine.0), context, written))
+                    .or_default()
+                    .push(task);
+            }
+        }
+    }
+    (groups
+        .into_values()
+        .map(|tasks| Job::new(tasks, Arc::clone(&report))))
+    .collect()
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Engine").field(self.settings()).finish()
+    }
+}

@@ -1,0 +1,13 @@
+//! What carries out plans: jobs, the threads that work on them, and their pinned memory.
+
+mod job;
+mod pace;
+mod pinned;
+mod pool;
+mod task;
+
+pub(crate) use job::{Claim, Claims, Job, Report};
+pub(crate) use pace::Tuning;
+pub(crate) use pinned::{Block, PinnedPool, Reservation, SMALL_SLOT};
+pub(crate) use pool::{Pool, Work};
+pub(crate) use task::Task;

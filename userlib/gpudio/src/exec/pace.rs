@@ -1,0 +1,155 @@
+//! How finely a job's host I/O is cut, and how many threads share it.
+
+use std::time::Duration;
+
+use super::{SMALL_SLOT, Task};
+use crate::file::Access;
+use crate::plan::Policy;
+use crate::settings::{MountTuning, Prefer};
+use crate::sync::SPIN;
+use crate::sys::io::Ring;
+use crate::{Direction, Engine, Route};
+
+/// More threads add nothing: these already fill a PCIe 5 link.
+const MOST_AUTOMATIC_THREADS: usize = 16;
+/// With fewer threads, `staged` is slower than `mapped`.
+const THREADS_TO_BEAT_MAPPED: usize = 7;
+/// Large requests in flight that keep an array busy.
+const LARGE_DEPTH: usize = 32;
+/// A system call takes about as long as copying this many bytes.
+const CALL_COST: u64 = 12 << 10;
+
+/// The settings as they apply to one file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tuning {
+    pub threads: usize,
+    pub chunk: u64,
+    pub depth: usize,
+    /// How long threads spin for work or for each other.
+    pub spin: Duration,
+    pub policy: Policy,
+}
+
+impl Tuning {
+    pub(crate) fn new(engine: &Engine, mount: Option<&MountTuning>) -> Tuning {
+        let (settings, cpus) = (engine.settings(), engine.0.cpus);
+        let threads = match mount
+            .and_then(|mount| mount.threads)
+            .unwrap_or(settings.threads)
+        {
+            0 => cpus.min(MOST_AUTOMATIC_THREADS),
+            threads => threads,
+        };
+        let chunk = mount
+            .and_then(|mount| mount.chunk_size)
+            .unwrap_or(settings.chunk_size);
+        let depth = mount
+            .and_then(|mount| mount.queue_depth)
+            .unwrap_or(settings.queue_depth);
+        let low_cpu = settings.prefer == Prefer::LowCpu;
+        Tuning {
+            threads,
+            chunk: chunk.clamp(64 << 10, 16 << 20).next_multiple_of(64 << 10),
+            depth: depth.max(1),
+            spin: if low_cpu || cpus == 1 {
+                Duration::ZERO
+            } else {
+                SPIN
+            },
+            policy: Policy {
+                forced: settings.route,
+                allow_compat: settings.allow_compat_mode || settings.force_compat_mode,
+                has_relay: settings.max_relay > 0,
+                direct_min: mount
+                    .and_then(|mount| mount.direct_min)
+                    .unwrap_or(settings.direct_min),
+                mapped_min: mount
+                    .and_then(|mount| mount.mapped_min)
+                    .unwrap_or(settings.mapped_min),
+                saves_cpu: low_cpu || threads < THREADS_TO_BEAT_MAPPED,
+            },
+        }
+    }
+}
+
+/// How one route's share of a job is handed out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pace {
+    /// The most threads.
+    pub width: usize,
+    /// The most bytes in one claim.
+    pub bytes: u64,
+    /// The most parts in one claim.
+    pub parts: usize,
+}
+
+impl Pace {
+    /// For `staged` and `host`. The tasks have one direction, and for writes one file.
+    pub(super) fn of_host_io(tasks: &[Task], tuning: &Tuning, writes_by_mapping: bool) -> Pace {
+        let first = &tasks[0].request;
+        let total: u64 = tasks.iter().map(|task| task.len()).sum();
+        let small = total / (tasks.len() as u64) < SMALL_SLOT as u64;
+        let pace = |width: usize, bytes, parts| Pace {
+            width,
+            bytes,
+            parts,
+        };
+
+        if tasks.iter().any(|task| task.waits) {
+            let ringed = |task: &Task| task.access == Access::Uncached && task.context.is_some();
+            let by_ring = first.direction == Direction::Read
+                && tasks.iter().any(ringed)
+                && first.file.0.engine.uses_io_uring();
+            return match (small, by_ring) {
+                (true, true) => {
+                    let parts = tuning.depth.min(Ring::DEPTH);
+                    let per_claim = (tuning.chunk / (total / tasks.len() as u64).max(1)) as usize;
+                    pace(
+                        tuning.depth.div_ceil(per_claim.clamp(1, parts)),
+                        tuning.chunk,
+                        parts,
+                    )
+                }
+                (true, false) => pace(tuning.depth, SMALL_SLOT as u64, 1),
+                (false, _) => pace(
+                    tuning.depth.min(LARGE_DEPTH).max(tuning.threads),
+                    tuning.chunk,
+                    1,
+                ),
+            };
+        }
+        if first.direction == Direction::Write {
+            // Buffered writes to one file take turns on its lock, so more threads only burn CPU.
+            let width = if writes_by_mapping { tuning.threads } else { 1 };
+            let bytes = (total / 4)
+                .next_multiple_of(SMALL_SLOT as u64)
+                .max(SMALL_SLOT as u64);
+            return pace(width, bytes.min(tuning.chunk), Ring::DEPTH);
+        }
+        // Two claims for each thread, so that one's copy overlaps the other's read.
+        let cost = total + CALL_COST * (tasks.len() as u64 - 1);
+        let share = (cost / (2 * tuning.threads as u64)).next_power_of_two();
+        let bytes = share.max(SMALL_SLOT as u64).min(tuning.chunk);
+        pace(
+            tuning.threads,
+            bytes,
+            (2 * bytes / CALL_COST).max(1) as usize,
+        )
+    }
+
+    /// For the other routes, which cut their own claims.
+    pub(super) fn of_route(route: Route, tuning: &Tuning) -> Option<Pace> {
+        let (width, bytes) = match route {
+            Route::Direct => (1, u64::MAX),
+            Route::Relay => (8, crate::peer::RELAY_LEN),
+            Route::Mapped => (tuning.threads.clamp(2, 3), 32 << 20),
+            _ => return None,
+        };
+        let parts = tuning.depth;
+        Some(Pace {
+            width,
+            bytes,
+            parts,
+        })
+    }
+}

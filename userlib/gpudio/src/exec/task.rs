@@ -1,0 +1,99 @@
+//! A planned request, and its progress.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, Weak};
+
+use crate::cuda::Context;
+use crate::file::{Access, Descriptor};
+use crate::peer::Window;
+use crate::plan::{Pieces, Terms};
+use crate::stats::Transfer;
+use crate::sync::lock;
+use crate::{Error, Reason, Request, Result, Route};
+
+pub(crate) struct Task {
+    /// Its place among the requests that were submitted together.
+    pub index: usize,
+    pub request: Request,
+    /// `None` for host memory.
+    pub context: Option<&'static Context>,
+    /// Where the buffer's allocation starts.
+    pub allocation: u64,
+    pub pieces: Pieces,
+    pub terms: Option<Terms>,
+    /// Weak, so that deregistering waits only for DMA that is under way.
+    pub window: Weak<Window>,
+    /// How host routes read the file.
+    pub access: Access,
+    /// Whether host I/O is expected to wait for storage.
+    pub waits: bool,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    state: Mutex<State>,
+    /// One more than the offset from which work is pointless; 0 while there is none.
+    stop: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    settled: u64,
+    transfer: Transfer,
+    error: Option<Error>,
+}
+
+impl Task {
+    pub(crate) fn descriptor(&self) -> &Descriptor {
+        &self.request.file.0.descriptor
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.pieces.last().map_or(0, |last| last.offset + last.len)
+    }
+
+    pub(crate) fn empty_transfer(&self) -> Transfer {
+        let mut transfer = Transfer::default();
+        transfer.gpu = self.context.map(|context| context.gpu.ordinal());
+        transfer
+    }
+
+    /// Whether the file has ended before `offset`, or the request has failed.
+    pub(crate) fn has_stopped_before(&self, offset: u64) -> bool {
+        (1..=offset + 1).contains(&self.progress.stop.load(Relaxed))
+    }
+
+    /// Accounts for a part, of which `moved` bytes arrived. The last part gets the request's result.
+    pub(super) fn settle(
+        &self,
+        (offset, len): (u64, u64),
+        (route, reason): (Route, Option<Reason>),
+        moved: Result<u64>,
+    ) -> Option<Result<Transfer>> {
+        let mut state = lock(&self.progress.state);
+        let stop_at = match moved {
+            Ok(moved) => {
+                state.transfer.add(route, reason, moved);
+                (moved < len).then_some(offset + moved)
+            }
+            Err(error) => {
+                state.error.get_or_insert(error);
+                Some(0)
+            }
+        };
+        if let Some(at) = stop_at.filter(|&at| !self.has_stopped_before(at)) {
+            self.progress.stop.store(at + 1, Relaxed);
+        }
+        state.settled += len;
+        (state.settled == self.len()).then(|| {
+            let mut transfer = std::mem::take(&mut state.transfer);
+            transfer.gpu = self.empty_transfer().gpu;
+            // If the file changed size meanwhile, parts past the first gap do not count.
+            if let Some(end) = self.progress.stop.load(Relaxed).checked_sub(1) {
+                transfer.bytes = transfer.bytes.min(end);
+            }
+            state.error.take().map_or(Ok(transfer), Err)
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! A file as the engine knows it.
+
+mod descriptor;
+mod filesystem;
+mod gate;
+mod mount;
+mod private_table;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
+use serde::Serialize;
+
+use crate::exec::Tuning;
+use crate::peer::Verdicts;
+use crate::process::Process;
+use crate::stats::{Counters, Snapshot, Transfer};
+use crate::{Direction, Engine, Error, Reason, Result, sys};
+
+pub(crate) use descriptor::{Access, Descriptor};
+pub use filesystem::Filesystem;
+pub(crate) use gate::Gates;
+pub(crate) use private_table::PrivateTable;
+
+/// What was learnt about a file when it was registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FileFacts {
+    /// What holds it.
+    pub filesystem: Filesystem,
+    /// Whether its descriptor may read.
+    pub readable: bool,
+    /// Whether its descriptor may write.
+    pub writable: bool,
+    /// Whether its descriptor has `O_DIRECT`.
+    pub direct: bool,
+    /// Whether its descriptor has `O_SYNC` or `O_DSYNC`.
+    pub synchronous: bool,
+    /// Whether its descriptor has `O_APPEND`, which rules out writes at an offset.
+    pub append: bool,
+    /// Whether the deny list keeps it from going peer to peer.
+    pub denied: bool,
+}
+
+/// A regular file or block device, ready for I/O. Clones are cheap, and share their counters.
+#[derive(Clone)]
+pub struct File(pub(crate) Arc<OpenFile>);
+
+pub(crate) struct OpenFile {
+    pub engine: Engine,
+    pub descriptor: Descriptor,
+    pub facts: FileFacts,
+    pub tuning: Tuning,
+    pub verdicts: Verdicts,
+    /// Made on first use, so that idle handles stay small.
+    counters: OnceBox<Counters>,
+    _owned: Option<OwnedFd>,
+}
+
+impl File {
+    pub(crate) fn new(engine: &Engine, fd: RawFd, owned: Option<OwnedFd>) -> Result<File> {
+        let (stat, flags) = (sys::io::stat(fd)?, sys::io::flags(fd)?);
+        let (filesystem, device) = match stat.st_mode & libc::S_IFMT {
+            _ if flags & libc::O_PATH != 0 => return Err(Error::errno(libc::EBADF)),
+            libc::S_IFBLK => (Filesystem::Block, stat.st_rdev),
+            libc::S_IFREG => {
+                let magic = sys::io::statfs(fd).map_or(0, |stat| stat.f_type as u32);
+                (Filesystem::from_magic(magic), stat.st_dev)
+            }
+            _ => return Err(Error::UnsupportedFile),
+        };
+        let settings = engine.settings();
+        let denies = settings.deny != Default::default();
+        let path = (denies || !settings.mounts.is_empty())
+            .then(|| std::fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default());
+        let mode = flags & libc::O_ACCMODE;
+        let facts = FileFacts {
+            filesystem,
+            readable: mode == libc::O_RDONLY || mode == libc::O_RDWR,
+            writable: mode == libc::O_WRONLY || mode == libc::O_RDWR,
+            direct: flags & libc::O_DIRECT != 0,
+            synchronous: flags & libc::O_DSYNC != 0,
+            append: flags & libc::O_APPEND != 0,
+            denied: denies
+                && (path.as_ref())
+                    .is_some_and(|path| mount::is_denied(&settings.deny, path, device)),
+        };
+        Ok(File(Arc::new(OpenFile {
+            engine: engine.clone(),
+            descriptor: Descriptor::new(fd, flags, &stat, &facts),
+            facts,
+            tuning: Tuning::new(engine, path.and_then(|path| settings.tuning_for(&path))),
+            verdicts: Verdicts::default(),
+            counters: OnceBox::new(),
+            _owned: owned,
+        })))
+    }
+
+    /// What was learnt when it was registered.
+    pub fn facts(&self) -> FileFacts {
+        self.0.facts
+    }
+
+    /// Its size now. Works for block devices too.
+    pub fn size(&self) -> Result<u64> {
+        Ok(sys::io::size(self.0.descriptor.fd)?)
+    }
+
+    /// Bytes per route, and reasons, for the requests on this file.
+    pub fn stats(&self) -> Snapshot {
+        let counters = self.0.counters.get();
+        counters.map_or_else(|| Counters::default().snapshot(), Counters::snapshot)
+    }
+
+    /// Counts a finished request, for the file and the process, and logs what is news.
+    pub(crate) fn record(&self, direction: Direction, result: &Result<Transfer>) {
+        let (counters, fd) = (
+            self.0.counters.get_or_init(Box::default),
+            self.0.descriptor.fd,
+        );
+        match result {
+            Err(error) => tracing::error!("fd {fd}: {direction} failed: {error}"),
+            Ok(transfer) => {
+                for share in transfer.shares() {
+                    let (bytes, route) = (share.bytes, share.route);
+                    tracing::trace!("fd {fd}: {direction} of {bytes} bytes by {route}");
+                    if let Some(reason) = share.reason.filter(|&reason| counters.is_new(reason)) {
+                        tracing::info!(
+                            "fd {fd}: {direction} by {route}: {reason}; fix: {}",
+                            reason.fix()
+                        );
+                    }
+                }
+            }
+        }
+        counters.record(direction, result.as_ref().ok());
+        Process::get()
+            .counters
+            .record(direction, result.as_ref().ok());
+    }
+}
+
+impl OpenFile {
+    pub(crate) fn permits(&self, direction: Direction) -> Result<()> {
+        match direction {
+            Direction::Read if self.facts.readable => Ok(()),
+            Direction::Write if self.facts.writable && self.facts.append => Err(Error::AppendOnly),
+            Direction::Write if self.facts.writable => Ok(()),
+            _ => Err(Error::errno(libc::EBADF)),
+        }
+    }
+
+    /// Its size, where no other machine can have changed it.
+    pub(crate) fn trusted_size(&self) -> Option<u64> {
+        let filesystem = self.facts.filesystem;
+        let trusted = filesystem.is_local() || filesystem == Filesystem::Block;
+        trusted.then(|| sys::io::size(self.descriptor.fd).ok())?
+    }
+
+    /// Why it never goes peer to peer, whatever the GPU.
+    pub(crate) fn obstacle(&self) -> Option<Reason> {
+        let denied = self.facts.denied.then_some(Reason::Denied);
+        denied.or(self.facts.filesystem.obstacle())
+    }
+}
+
+impl AsFd for File {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: we own the descriptor, or its lender promised to keep it open.
+        unsafe { BorrowedFd::borrow_raw(self.0.descriptor.fd) }
+    }
+}
+
+impl std::fmt::Debug for File {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut debug = f.debug_struct("File");
+        debug.field("fd", &self.0.descriptor.fd);
+        debug.field("facts", &self.0.facts).finish()
+    }
+}

@@ -1,0 +1,126 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::Reason::*;
+use crate::Route::*;
+
+const BASE: u64 = 1 << 40;
+const MIB: u64 = 1 << 20;
+
+fn facts(direction: Direction, file_offset: u64, len: u64) -> Facts {
+    Facts {
+        direction,
+        file_offset,
+        len,
+        address: BASE + file_offset,
+        file_size: Some(1 << 30),
+        peer: Ok(Terms {
+            block: 4096,
+            memory: 4,
+        }),
+        window: Ok((BASE, BASE + (1 << 30))),
+        cached: false,
+        mappable: true,
+        maps_quickly: true,
+        policy: Policy {
+            forced: None,
+            allow_compat: true,
+            has_relay: true,
+            direct_min: 0,
+            mapped_min: 32 * MIB,
+            saves_cpu: false,
+        },
+    }
+}
+
+fn shape(facts: &Facts) -> Vec<(u64, Route, Option<Reason>)> {
+    let pieces = plan(facts).unwrap();
+    (pieces
+        .iter()
+        .map(|piece| (piece.len, piece.route, piece.reason)))
+    .collect()
+}
+
+#[test]
+fn edges_of_reads_are_relayed_and_those_of_writes_staged() {
+    for (direction, route) in [(Direction::Read, Relay), (Direction::Write, Staged)] {
+        let edge = |len| (len, route, Some(UnalignedEdge));
+        let expected = [edge(96), (8192, Direct, None), edge(12)];
+        assert_eq!(shape(&facts(direction, 4000, 8300)), expected);
+    }
+}
+
+#[test]
+fn the_last_partial_block_is_staged_even_with_compat_mode_off() {
+    let mut facts = facts(Direction::Read, 0, 10_000);
+    facts.file_size = Some(10_000);
+    facts.policy.allow_compat = false;
+    let expected = [(8192, Direct, None), (1808, Staged, Some(EndOfFile))];
+    assert_eq!(shape(&facts), expected);
+    facts.peer = Err(ModuleNotLoaded);
+    assert_eq!(plan(&facts), Err(ModuleNotLoaded));
+}
+
+#[test]
+fn cached_data_leaves_the_disk_alone_unless_a_route_is_forced() {
+    let mut facts = facts(Direction::Read, 0, 64 * MIB);
+    facts.cached = true;
+    assert_eq!(shape(&facts), [(64 * MIB, Staged, Some(Cached))]);
+    facts.policy.saves_cpu = true;
+    assert_eq!(shape(&facts), [(64 * MIB, Mapped, Some(Cached))]);
+    facts.len = MIB;
+    assert_eq!(shape(&facts), [(MIB, Staged, Some(Cached))]);
+    facts.policy.forced = Some(Direct);
+    assert_eq!(shape(&facts), [(MIB, Direct, None)]);
+}
+
+#[test]
+fn an_unregistered_buffer_is_relayed_if_there_is_a_pool() {
+    let mut facts = facts(Direction::Read, 1, MIB);
+    facts.window = Err(NotRegistered);
+    assert_eq!(shape(&facts), [(MIB, Relay, Some(NotRegistered))]);
+    facts.policy.has_relay = false;
+    assert_eq!(shape(&facts), [(MIB, Staged, Some(NoRelayMemory))]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 4000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn pieces_tile_the_request_and_dma_stays_aligned(
+        write: bool,
+        registered: bool,
+        (offset, len, slack) in (0..20_000u64, 0..20_000u64, 0..6000u64),
+        skew in 0..8u64,
+    ) {
+        let direction = if write { Direction::Write } else { Direction::Read };
+        let mut facts = facts(direction, offset, len);
+        facts.address += skew;
+        facts.file_size = Some(offset + len + slack);
+        if !registered {
+            facts.window = Err(NotRegistered);
+        }
+        let mut covered = 0;
+        for piece in plan(&facts).unwrap() {
+            prop_assert!(piece.offset == covered && piece.len > 0);
+            covered += piece.len;
+            prop_assert_eq!(piece.reason.is_none(), piece.route == Direct);
+            if piece.route == Direct || (write && piece.route == Relay) {
+                prop_assert_eq!(((offset + piece.offset) | piece.len) % 4096, 0);
+            }
+            if piece.route == Direct {
+                prop_assert!(registered && (facts.address + piece.offset) % 4 == 0);
+            }
+            if !write && piece.route.is_peer_to_peer() {
+                prop_assert!((offset + covered).next_multiple_of(4096) <= offset + len + slack);
+            }
+        }
+        prop_assert_eq!(covered, len);
+    }
+}

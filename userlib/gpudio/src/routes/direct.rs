@@ -1,0 +1,103 @@
+//! `direct`: the disk exchanges data with the caller's own GPU buffer.
+
+use std::sync::Arc;
+
+use crate::cuda::{Entered, Stream};
+use crate::exec::{Claim, Job};
+use crate::peer::{Dma, End, Moved, Window};
+use crate::{Direction, Error, Reason, Result, Route};
+
+/// The most that one request to the module moves, and the most of a job that is in flight.
+const LARGEST_IO: u64 = 16 << 20;
+const MOST_IN_FLIGHT: u64 = 256 << 20;
+
+pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<()> {
+    let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
+    let mut waiting = Vec::new().into_iter();
+    let mut cutting: Option<(Claim<'_>, Arc<Window>)> = None;
+    let next = |in_flight: u64| loop {
+        if in_flight >= MOST_IN_FLIGHT {
+            return None;
+        }
+        if let Some((claim, window)) = cutting.as_mut().filter(|(claim, _)| claim.len() > 0) {
+            let part = claim.split(LARGEST_IO);
+            return Some(Dma {
+                window: Arc::clone(window),
+                address: part.address(),
+                file_offset: part.file_offset(),
+                len: part.len(),
+                claim: part,
+            });
+        }
+        cutting = None;
+        if waiting.len() == 0 {
+            let claims = job.claim(Route::Direct, MOST_IN_FLIGHT, job.tuning.depth, |task| {
+                task.terms.map_or(1, |terms| terms.block)
+            });
+            waiting = claims.into_vec().into_iter();
+        }
+        let claim: Claim<'_> = waiting.next()?;
+        match claim.task().window.upgrade() {
+            Some(window) => cutting = Some((claim, window)),
+            None => claim.pass_on(Route::Relay, Some(Reason::NotRegistered)),
+        }
+    };
+    link.pump(job.direction, job.tuning.depth, next, |dma, moved| {
+        let made_whole = make_whole(job.direction, entered, stream, &dma, &moved);
+        let drained = if moved.holes.is_empty() {
+            Ok(())
+        } else {
+            stream.drain(entered)
+        };
+        settle(
+            dma.claim,
+            0,
+            moved,
+            made_whole.and(drained.map_err(Into::into)),
+        );
+    });
+    Ok(())
+}
+
+/// After a read: makes the disk's writes visible, and queues the zeroing of holes.
+pub(super) fn make_whole(
+    direction: Direction,
+    entered: &Entered,
+    stream: &Stream,
+    dma: &Dma<'_>,
+    moved: &Moved,
+) -> Result<()> {
+    if direction == Direction::Read {
+        entered.flush_peer_writes()?;
+    }
+    for hole in &moved.holes {
+        // SAFETY: the hole lies in the request's range, and the caller drains the stream.
+        unsafe { stream.fill(entered, dma.address + hole.start, 0, hole.end - hole.start) }?;
+    }
+    Ok(())
+}
+
+/// Settles what the module did for a claim that starts `skew` bytes into the DMA, and passes on
+/// the rest. `finished` is the result of the GPU's own work for it.
+pub(super) fn settle(mut claim: Claim<'_>, skew: u64, moved: Moved, finished: Result<()>) {
+    if finished.is_err() {
+        return claim.settle_whole(finished);
+    }
+    let mut at = skew;
+    let mut up_to = |end: u64| {
+        let part = claim.split(end.saturating_sub(at));
+        at += part.len();
+        part
+    };
+    for hole in &moved.holes {
+        up_to(hole.start).settle_whole(Ok(()));
+        (up_to(hole.end).counted_as(Route::Staged, Reason::Hole)).settle_whole(Ok(()));
+    }
+    up_to(moved.len).settle_whole(Ok(()));
+    match moved.end {
+        End::Done => {}
+        End::LastBlock => claim.pass_on(Route::Staged, Some(Reason::EndOfFile)),
+        End::Refused(refusal) => claim.pass_on(Route::Staged, Some(refusal.into())),
+        End::Failed(errno) => claim.settle(Err(Error::errno(errno))),
+    }
+}

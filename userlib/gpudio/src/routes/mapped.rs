@@ -1,0 +1,104 @@
+//! `mapped`: the GPU's copy engine reads the page cache, and the CPU copies nothing.
+//!
+//! Each step maps and pins a range of the file, copies it, and unpins it. Unpinning can wait for
+//! the caller's kernels, so a worker does that after the step is settled. Until then the range
+//! counts against the pinned budget. Whatever goes wrong, `staged` takes over.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::cuda::{Channel, Context, Copy, Entered};
+use crate::exec::{Claim, Job, Reservation};
+use crate::process::Process;
+use crate::sys::{map::Map, page_size};
+use crate::{Direction, Error, Result, Route, sync};
+
+/// Longer than unpinning takes, unless it is waiting for a kernel.
+const BUDGET_PATIENCE: Duration = Duration::from_millis(20);
+const NOT_SUPPORTED: i32 = 801;
+
+/// A range of the page cache that the GPU can read.
+struct Pinned {
+    context: &'static Context,
+    map: Map,
+    _budget: Reservation,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(entered) = self.context.enter() {
+            // SAFETY: we pinned it, and it is dropped only after its copy has ended.
+            let _ = unsafe { entered.unpin(self.map.address()) };
+        }
+    }
+}
+
+pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Result<()> {
+    let budget = job.engine.settings().max_pinned;
+    let step = job.pace(Route::Mapped).bytes.min(budget / 8);
+    while let Some(claim) = job.claim(Route::Mapped, step, 1, |_| page_size()).pop() {
+        job.recruit(Route::Mapped);
+        let pinned = match pin(&claim, entered, budget) {
+            Ok(pinned) => pinned,
+            Err(error) => {
+                tracing::info!("the mapped route is not available, so staged takes over: {error}");
+                claim.pass_on(Route::Staged, None);
+                for rest in job.claim(Route::Mapped, u64::MAX, usize::MAX, |_| 1) {
+                    rest.pass_on(Route::Staged, None);
+                }
+                break;
+            }
+        };
+        let copy = Copy {
+            host: pinned.map.address() + claim.file_offset() % page_size(),
+            device: claim.address(),
+            len: claim.len() as usize,
+        };
+        let Channel { stream, events } = channel;
+        // SAFETY: the range stays pinned, and the claim unsettled, until the copy has ended.
+        let copied = unsafe { stream.copy(entered, Direction::Read, &[copy]) }
+            .and_then(|()| events[0].mark(entered, stream))
+            .and_then(|()| events[0].wait(entered, Duration::ZERO))
+            .inspect_err(|_| drop(stream.drain(entered)));
+        // A file that was cut meanwhile shows zeros past its end, where a read must be short.
+        let end = claim.file_offset() + claim.len();
+        match claim.task().request.file.0.trusted_size() {
+            Some(size) if size < end => claim.pass_on(Route::Staged, None),
+            _ => claim.settle_whole(copied.map_err(Into::into)),
+        }
+        let unpin = Box::new(move || drop(pinned));
+        // With no thread to be had, the work is dropped, which unpins here.
+        let _ = Process::get().workers.run(unpin, Duration::ZERO);
+    }
+    Ok(())
+}
+
+fn pin(claim: &Claim<'_>, entered: &Entered, budget: u64) -> Result<Pinned> {
+    let skew = claim.file_offset() % page_size();
+    let len = (skew + claim.len()).next_multiple_of(page_size());
+    let mut reservation = None;
+    sync::poll(BUDGET_PATIENCE, || {
+        reservation = Process::get().pinned.reserve(len, budget);
+        reservation.is_some()
+    });
+    let reservation = reservation.ok_or_else(|| Error::errno(libc::ENOMEM))?;
+    let map = Map::file(
+        claim.task().descriptor().fd,
+        claim.file_offset() - skew,
+        len as usize,
+        false,
+    )?;
+    map.populate()?;
+    // SAFETY: `Pinned` unpins the range before it unmaps it.
+    unsafe { entered.pin_read_only(map.address(), map.len()) }.inspect_err(|error| {
+        if error.code() == NOT_SUPPORTED {
+            entered.context.pins_page_cache.store(false, Relaxed);
+        }
+    })?;
+    Ok(Pinned {
+        context: entered.context,
+        map,
+        _budget: reservation,
+    })
+}

@@ -1,0 +1,107 @@
+//! `relay`: the disk exchanges data with a pooled GPU buffer, and the GPU copies between that and
+//! the caller's.
+
+use std::sync::Arc;
+
+use super::direct::{make_whole, settle};
+use crate::cuda::{Entered, Stream};
+use crate::exec::{Job, Task};
+use crate::peer::Dma;
+use crate::sys::page_size;
+use crate::{Direction, Error, Result, Route};
+
+/// Parts lie in the relay buffer at this spacing, which suits any disk.
+fn spacing(task: &Task) -> u64 {
+    block_len(task).max(page_size())
+}
+
+fn block_len(task: &Task) -> u64 {
+    task.terms.map_or(1, |terms| terms.block)
+}
+
+pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<()> {
+    let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
+    let buffer = match link
+        .relays
+        .take(link, entered, job.engine.settings().max_relay)
+    {
+        Ok(buffer) => buffer,
+        Err(reason) => {
+            for claim in job.claim(Route::Relay, u64::MAX, usize::MAX, |_| 1) {
+                claim.pass_on(Route::Staged, Some(reason));
+            }
+            return Ok(());
+        }
+    };
+    let window = buffer.window();
+    loop {
+        let claims = job.claim(
+            Route::Relay,
+            window.end - window.start,
+            job.tuning.depth,
+            spacing,
+        );
+        if claims.is_empty() {
+            return Ok(());
+        }
+        job.recruit(Route::Relay);
+        let mut free = window.start;
+        let placed = claims.into_iter().map(|claim| {
+            let (offset, block, spacing) = (
+                claim.file_offset(),
+                block_len(claim.task()),
+                spacing(claim.task()),
+            );
+            let file_offset = offset - offset % block;
+            let address = free + file_offset % spacing;
+            free += (offset % spacing + claim.len()).next_multiple_of(spacing);
+            Dma {
+                window: Arc::clone(window),
+                address,
+                file_offset,
+                len: (offset + claim.len()).next_multiple_of(block) - file_offset,
+                claim,
+            }
+        });
+        let mut dmas: Vec<_> = placed.collect();
+        if job.direction == Direction::Write {
+            let gathered = dmas.iter().try_for_each(|dma| {
+                // SAFETY: the request's maker vouches for its memory, and we drain below.
+                unsafe { stream.copy_on_device(entered, dma.address, dma.claim.address(), dma.len) }
+            });
+            if let Err(error) = gathered.and(stream.drain(entered)) {
+                dmas.drain(..)
+                    .for_each(|dma| dma.claim.settle(Err(error.clone().into())));
+            }
+        }
+
+        let (mut dmas, mut ended) = (dmas.into_iter(), Vec::new());
+        link.pump(
+            job.direction,
+            job.tuning.depth,
+            |_| dmas.next(),
+            |dma, moved| {
+                let skew = dma.claim.file_offset() - dma.file_offset;
+                let len = moved.len.saturating_sub(skew).min(dma.claim.len());
+                let mut queued = make_whole(job.direction, entered, stream, &dma, &moved);
+                if job.direction == Direction::Read && len > 0 && queued.is_ok() {
+                    // SAFETY: as above.
+                    let copy = unsafe {
+                        stream.copy_on_device(entered, dma.claim.address(), dma.address + skew, len)
+                    };
+                    queued = copy.map_err(Into::into);
+                }
+                ended.push((dma.claim, skew, moved, queued));
+            },
+        );
+        let drained = stream.drain(entered);
+        for (claim, skew, moved, queued) in ended {
+            settle(
+                claim,
+                skew,
+                moved,
+                queued.and(drained.clone().map_err(Into::into)),
+            );
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! `staged`: between the file and a pinned slot by system call, between the slot and the GPU by
+//! its copy engine. Each thread has two slots, so that the two steps overlap.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::cuda::{self, Channel, Context, Copy, Entered};
+use crate::exec::{Block, Claim, Claims, Job, SMALL_SLOT, Task};
+use crate::file::Access;
+use crate::process::Process;
+use crate::sys::io::{Ring, Span, read_without_waiting};
+use crate::{Direction, Result, Route};
+
+/// The largest read that [`read_small`] takes: its whole blocks fit in two small slots.
+pub(crate) const SMALL_READ: u64 = SMALL_SLOT as u64;
+
+/// A claim's place in a slot: whole blocks of the file, and the claim's bytes among them.
+struct Placed<'a> {
+    claim: Claim<'a>,
+    span: Span,
+    /// The bytes before the claim's own.
+    skew: usize,
+    /// The claim's bytes that are in the slot, or will be once the copy has run.
+    filled: io::Result<usize>,
+}
+
+#[derive(Default)]
+struct Slot<'a> {
+    placed: SmallVec<[Placed<'a>; 2]>,
+    failure: Option<cuda::Error>,
+}
+
+/// Data lies in a slot as it lies in the file's blocks, which is what `O_DIRECT` needs.
+fn block_len(task: &Task) -> u64 {
+    task.descriptor().block
+}
+
+/// What to read or write for a range, in the memory at `slot`, and where the range starts in it.
+fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
+    let skew = offset % block_len(task);
+    let span = Span {
+        offset,
+        address: slot + skew,
+        len: len as usize,
+    };
+    if (task.request.direction, task.access) != (Direction::Read, Access::Uncached) {
+        return (span, 0);
+    }
+    let (offset, len) = task.descriptor().blocks_around(offset, len);
+    let blocks = Span {
+        offset,
+        address: slot,
+        len: len as usize,
+    };
+    (blocks, skew as usize)
+}
+
+fn place(claims: Claims<'_>, mut free: u64) -> Slot<'_> {
+    let mut slot = Slot::default();
+    for claim in claims {
+        let block = block_len(claim.task());
+        let (span, skew) = lay_out(claim.task(), claim.file_offset(), claim.len(), free);
+        free += (claim.file_offset() % block + claim.len()).next_multiple_of(block);
+        slot.placed.push(Placed {
+            filled: Ok(claim.len() as usize),
+            claim,
+            span,
+            skew,
+        });
+    }
+    slot
+}
+
+/// One small read on the calling thread, without the cost of a job.
+pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> {
+    let request = &task.request;
+    let budget = request.file.0.engine.settings().max_pinned;
+    let block = Process::get().pinned.take(context, SMALL_SLOT, budget)?;
+    let (span, skew) = lay_out(task, request.file_offset, task.len(), block.slot(0));
+    // SAFETY: the block is ours, and its two slots hold the span.
+    let read = unsafe { task.descriptor().read(task.access, span) }?;
+    let copy = Copy {
+        host: span.address + skew as u64,
+        device: request.address(),
+        len: read.saturating_sub(skew).min(task.len() as usize),
+    };
+    if copy.len > 0 {
+        // SAFETY: the block is ours, and the request's maker vouches for its memory.
+        unsafe { context.upload(copy) }?;
+    }
+    Ok(copy.len as u64)
+}
+
+pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Result<()> {
+    let pace = job.pace(Route::Staged);
+    let (bytes, parts) = job.backlog(Route::Staged);
+    let small = pace.bytes <= SMALL_SLOT as u64 || (parts == 1 && bytes <= SMALL_READ / 2);
+    let slot_len = if small {
+        SMALL_SLOT
+    } else {
+        job.tuning.chunk as usize
+    };
+    let budget = job.engine.settings().max_pinned;
+    let mut lane = Lane {
+        block: Process::get()
+            .pinned
+            .take(entered.context, slot_len, budget)?,
+        job,
+        entered,
+        channel,
+    };
+    let room = pace.bytes.min(lane.block.slot_len() as u64);
+
+    let mut slots: [Slot<'_>; 2] = Default::default();
+    let mut index = 0;
+    loop {
+        lane.finish(index, std::mem::take(&mut slots[index]), Duration::ZERO);
+        let claims = job.claim(Route::Staged, room, pace.parts, block_len);
+        if claims.is_empty() {
+            break;
+        }
+        job.recruit(Route::Staged);
+        slots[index] = place(claims, lane.block.slot(index));
+        lane.start(index, &mut slots[index]);
+        // Where storage is the slow step, overlap gains nothing, and would hold finished parts back.
+        if !slots[index].placed.iter().any(|one| one.claim.task().waits) {
+            index ^= 1;
+        }
+    }
+    lane.finish(
+        index ^ 1,
+        std::mem::take(&mut slots[index ^ 1]),
+        job.tuning.spin,
+    );
+    Ok(())
+}
+
+struct Lane<'a> {
+    job: &'a Job,
+    entered: &'a Entered,
+    channel: &'a Channel,
+    block: Block,
+}
+
+impl Lane<'_> {
+    /// Reads the file if this is a read, and queues the slot's copies.
+    fn start(&mut self, index: usize, slot: &mut Slot<'_>) {
+        if self.job.direction == Direction::Read {
+            self.fill(&mut slot.placed);
+        }
+        let mut copies = SmallVec::<[Copy; 16]>::new();
+        let mut previous: Option<&Task> = None;
+        for one in &slot.placed {
+            let (task, len) = (one.claim.task(), *one.filled.as_ref().unwrap_or(&0));
+            let (host, device) = (one.span.address + one.skew as u64, one.claim.address());
+            // One copy must not span two allocations, even if they touch.
+            let joins = |last: &&mut Copy| {
+                previous.is_some_and(|previous| previous.allocation == task.allocation)
+                    && (last.host + last.len as u64, last.device + last.len as u64)
+                        == (host, device)
+            };
+            match copies.last_mut().filter(joins) {
+                Some(last) => last.len += len,
+                None => copies.push(Copy { host, device, len }),
+            }
+            previous = Some(task);
+        }
+        let Channel { stream, events } = self.channel;
+        // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
+        // memory until we settle them there.
+        let queued = unsafe { stream.copy(self.entered, self.job.direction, &copies) };
+        slot.failure = queued
+            .and_then(|()| events[index].mark(self.entered, stream))
+            .err();
+    }
+
+    /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
+    fn finish(&self, index: usize, slot: Slot<'_>, spin: Duration) {
+        if slot.placed.is_empty() {
+            return;
+        }
+        // A write has nothing else to do, and its copy is short.
+        let spin = if self.job.direction == Direction::Write {
+            self.job.tuning.spin
+        } else {
+            spin
+        };
+        let spin = spin.max(self.job.tuning.spin / 10);
+        let copied =
+            (slot.failure).map_or_else(|| self.channel.events[index].wait(self.entered, spin), Err);
+        if copied.is_err() {
+            // Some copies may be in flight, and neither the slot nor the buffer is free before then.
+            let _ = self.channel.stream.drain(self.entered);
+        }
+        for Placed {
+            claim,
+            span,
+            filled,
+            ..
+        } in slot.placed
+        {
+            let moved = copied.clone().map_err(Into::into).and_then(|()| {
+                if self.job.direction == Direction::Write {
+                    self.job
+                        .write_mapping
+                        .write(claim.task().descriptor(), span)?;
+                }
+                Ok(filled? as u64)
+            });
+            claim.settle(moved);
+        }
+    }
+
+    /// Reads every span. Several get a first try that does not wait, so that the disk sees them all.
+    fn fill(&mut self, placed: &mut [Placed<'_>]) {
+        let mut done = SmallVec::<[usize; 16]>::from_elem(0, placed.len());
+        if placed.len() > 1 {
+            self.try_together(placed, &mut done);
+        }
+        for (one, done) in placed.iter_mut().zip(done) {
+            let task = one.claim.task();
+            // After a short try, start over: `O_DIRECT` cannot resume inside a block.
+            let read = match done == one.span.len {
+                true => Ok(done),
+                // SAFETY: the span lies in our slot.
+                false => unsafe { task.descriptor().read(task.access, one.span) },
+            };
+            one.filled =
+                read.map(|read| read.saturating_sub(one.skew).min(one.claim.len() as usize));
+        }
+    }
+
+    fn try_together(&mut self, placed: &[Placed<'_>], done: &mut [usize]) {
+        let mut uncached = Vec::new();
+        let mut twinned = Vec::new();
+        for (index, one) in placed.iter().enumerate() {
+            let (task, descriptor) = (one.claim.task(), one.claim.task().descriptor());
+            match (task.access, descriptor.access()) {
+                (Access::Uncached, _) => uncached.push((index, (descriptor.fd, one.span))),
+                (Access::Cached, Access::Uncached) => {
+                    twinned.extend(descriptor.twin().map(|twin| (index, (twin, one.span))));
+                }
+                _ if descriptor.can_read_without_waiting() => {
+                    // SAFETY: the span lies in our slot.
+                    done[index] =
+                        unsafe { read_without_waiting(descriptor.fd, one.span) }.unwrap_or(0);
+                }
+                _ => {}
+            }
+        }
+        let (mut indices, reads): (Vec<_>, Vec<_>) = twinned.into_iter().unzip();
+        // SAFETY: the spans lie in our slot, and their files outlive the call.
+        let mut counts = unsafe { Process::get().private_table.read_each(reads) };
+
+        let engine = &self.job.engine;
+        if let Some(kept) = self
+            .block
+            .ring()
+            .filter(|_| uncached.len() > 1 && engine.uses_io_uring())
+        {
+            if let Some(ring) = kept.take().or_else(|| Ring::new().ok()) {
+                let (more, reads): (Vec<_>, Vec<_>) = uncached.into_iter().unzip();
+                // SAFETY: the spans lie in our slot.
+                let (read, ring) = unsafe { ring.read(&reads) };
+                *kept = ring;
+                indices.extend(more);
+                counts.extend(read);
+            }
+        }
+        for (index, count) in indices.into_iter().zip(counts) {
+            done[index] = count;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A flat block of counters, and its meaning.
+//!
+//! Each direction has operations and errors, then bytes and operations for each route. After both
+//! come bytes and operations for each reason.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::{Count, Snapshot, Traffic, Transfer};
+use crate::{Direction, Reason, Route};
+
+const PER_DIRECTION: usize = 2 + 2 * Route::ALL.len();
+const REASONS: usize = 2 * PER_DIRECTION;
+const LEN: usize = REASONS + 2 * Reason::ALL.len();
+
+/// All zeros is a valid, empty block.
+#[repr(C, align(128))]
+pub(crate) struct Counters([AtomicU64; LEN]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Counters([const { AtomicU64::new(0) }; LEN])
+    }
+}
+
+impl Counters {
+    /// Counts a request; `None` if it failed.
+    pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>) {
+        let base = direction as usize * PER_DIRECTION;
+        let Some(transfer) = transfer else {
+            self.0[base + 1].fetch_add(1, Relaxed);
+            return;
+        };
+        self.0[base].fetch_add(1, Relaxed);
+        let add = |at: usize, bytes, first: bool| {
+            self.0[at].fetch_add(bytes, Relaxed);
+            self.0[at + 1].fetch_add(first.into(), Relaxed);
+        };
+        for (index, share) in transfer.shares().iter().enumerate() {
+            let earlier = &transfer.shares()[..index];
+            let first = earlier.iter().all(|other| other.route != share.route);
+            add(base + 2 + 2 * share.route as usize, share.bytes, first);
+            if let Some(reason) = share.reason {
+                let first = earlier.iter().all(|other| other.reason != share.reason);
+                add(REASONS + 2 * reason.index(), share.bytes, first);
+            }
+        }
+    }
+
+    /// Whether no request has had this reason yet.
+    pub(crate) fn is_new(&self, reason: Reason) -> bool {
+        self.0[REASONS + 2 * reason.index() + 1].load(Relaxed) == 0
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let values: Vec<u64> = self.0.iter().map(|value| value.load(Relaxed)).collect();
+        let routes: Vec<_> = Route::ALL.iter().copied().map(Some).collect();
+        decode(&values, &routes, Reason::ALL)
+    }
+}
+
+/// Reads a block that may come from another version, with other routes and reasons.
+pub(super) fn decode(values: &[u64], routes: &[Option<Route>], reasons: &[Reason]) -> Snapshot {
+    let mut pairs = values.chunks_exact(2).map(|pair| (pair[0], pair[1]));
+    let mut next = || pairs.next().unwrap_or_default();
+    let count = |(bytes, operations)| Count { bytes, operations };
+    let [read, write] = Direction::ALL.map(|_| {
+        let (operations, errors) = next();
+        let counts = routes.iter().map(|route| (*route, count(next())));
+        Traffic {
+            operations,
+            errors,
+            routes: (counts.filter_map(|(route, count)| Some((route?, count)))).collect(),
+        }
+    });
+    let counts = reasons.iter().map(|reason| (*reason, count(next())));
+    Snapshot {
+        read,
+        write,
+        reasons: counts.filter(|(_, count)| count.operations > 0).collect(),
+    }
+}

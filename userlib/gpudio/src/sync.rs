@@ -1,0 +1,137 @@
+//! Locks that outlive a panic, and waits that spin before they sleep.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
+
+/// Waking a sleeping thread costs tens of microseconds, so shorter waits are cheaper spun.
+pub(crate) const SPIN: Duration = Duration::from_micros(200);
+const NAP: Duration = Duration::from_micros(40);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn read<T>(lock: &RwLock<T>) -> RwLockReadGuard<'_, T> {
+    lock.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
+    lock.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn wait<'a, T>(signal: &Condvar, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+    signal.wait(guard).unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One step of a polling loop that began at `start`: busy for `spin`, then ever longer naps.
+pub(crate) fn back_off(start: Instant, spin: Duration) {
+    let waited = start.elapsed();
+    if waited >= spin {
+        std::thread::sleep((waited / 8).clamp(NAP, LONGEST_NAP));
+    } else {
+        relax(waited);
+    }
+}
+
+fn relax(waited: Duration) {
+    // On a crowded machine the thread that we wait for may need this core.
+    if waited > Duration::from_micros(20) {
+        std::thread::yield_now();
+    }
+    for _ in 0..8 {
+        std::hint::spin_loop();
+    }
+}
+
+/// Whether `done` comes true within `limit`, without sleeping.
+pub(crate) fn spin(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    if done() {
+        return true;
+    }
+    let start = Instant::now();
+    loop {
+        let waited = start.elapsed();
+        if waited >= limit {
+            return false;
+        }
+        relax(waited);
+        if done() {
+            return true;
+        }
+    }
+}
+
+/// Whether `done` comes true within `limit`, napping between looks.
+pub(crate) fn poll(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= limit {
+            return false;
+        }
+        back_off(start, Duration::ZERO);
+    }
+    true
+}
+
+/// Hands one value at a time to one waiting thread.
+pub(crate) struct Mailbox<T> {
+    full: AtomicBool,
+    state: Mutex<(Option<T>, Sleeper)>,
+    filled: Condvar,
+}
+
+#[derive(PartialEq)]
+enum Sleeper {
+    Awake,
+    Asleep,
+}
+
+impl<T> Default for Mailbox<T> {
+    fn default() -> Self {
+        Mailbox {
+            full: AtomicBool::new(false),
+            state: Mutex::new((None, Sleeper::Awake)),
+            filled: Condvar::new(),
+        }
+    }
+}
+
+impl<T> Mailbox<T> {
+    /// Returns whether the receiver had to be woken.
+    pub(crate) fn put(&self, value: T) -> bool {
+        let mut state = lock(&self.state);
+        state.0 = Some(value);
+        let asleep = state.1 == Sleeper::Asleep;
+        self.full.store(true, Ordering::Release);
+        drop(state);
+        if asleep {
+            self.filled.notify_one();
+        }
+        asleep
+    }
+
+    pub(crate) fn take_within(&self, busy: Duration, asleep: Duration) -> Option<T> {
+        spin(busy, || self.full.load(Ordering::Acquire));
+        let mut state = lock(&self.state);
+        if state.0.is_none() {
+            state.1 = Sleeper::Asleep;
+            let woken = (self.filled).wait_timeout_while(state, asleep, |state| state.0.is_none());
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            state.1 = Sleeper::Awake;
+        }
+        self.full.store(false, Ordering::Relaxed);
+        state.0.take()
+    }
+
+    pub(crate) fn take(&self, mut busy: Duration) -> T {
+        loop {
+            if let Some(value) = self.take_within(busy, Duration::from_secs(3600)) {
+                return value;
+            }
+            busy = Duration::ZERO;
+        }
+    }
+}
