@@ -190,11 +190,10 @@ impl Client {
         }
         let list = UserArray::new(call.completions, call.completion_size)?;
         let (least, most) = (call.minimum as usize, call.capacity as usize);
-        let taken = self.completions.take(least, most, call.timeout_ns)?;
-        for (index, completion) in (0..).zip(&taken) {
-            list.write(index, completion)?;
-        }
-        call.count = taken.len() as u32;
+        let deliver = |index, completion: &_| list.write(index, completion);
+        call.count = self
+            .completions
+            .take(least, most, call.timeout_ns, deliver)?;
         Ok(())
     }
 

@@ -61,13 +61,15 @@ impl Completions {
         })
     }
 
-    /// Takes up to `most`, once there are `least` or the time is up.
+    /// Hands up to `most` to `deliver`, once there are `least` or the time is up, and returns how
+    /// many it accepted. The rest go back in the queue.
     pub(crate) fn take(
         &self,
         least: usize,
         most: usize,
         timeout_ns: u64,
-    ) -> Result<KVVec<uapi::gpudio_completion>> {
+        mut deliver: impl FnMut(u32, &uapi::gpudio_completion) -> Result,
+    ) -> Result<u32> {
         let started = task::now();
         let mut queue = self.queue.lock();
         while queue.finished.len() < least {
@@ -81,11 +83,40 @@ impl Completions {
         }
         let count = most.min(queue.finished.len());
         let mut taken = KVVec::with_capacity(count, gfp()?)?;
-        queue.finished.retain(|finished| {
-            taken.len() == count || taken.push_within_capacity(finished.completion).is_err()
-        });
+        // `taken` gets the oldest last, where it is popped first.
+        queue.finished.rotate_left(count);
+        for finished in core::iter::from_fn(|| queue.finished.pop()).take(count) {
+            let _ = taken.push_within_capacity(finished);
+        }
+        queue.promised += count;
         self.ready.store(queue.finished.len(), Relaxed);
-        Ok(taken)
+        // Delivery touches user memory, which may take any time.
+        drop(queue);
+
+        let (mut delivered, mut result) = (0, Ok(()));
+        while let Some(finished) = taken.pop() {
+            result = result.and_then(|()| deliver(delivered, &finished.completion));
+            match result {
+                Ok(()) => delivered += 1,
+                Err(_) => self.push(finished),
+            }
+        }
+        self.queue.lock().promised -= delivered as usize;
+        if delivered == 0 {
+            result?;
+        }
+        Ok(delivered)
+    }
+
+    /// Uses up one promise.
+    fn push(&self, finished: Finished) {
+        let mut queue = self.queue.lock();
+        queue.promised -= 1;
+        // It cannot fail: the room was reserved.
+        let _ = queue.finished.push_within_capacity(finished);
+        self.ready.store(queue.finished.len(), Relaxed);
+        drop(queue);
+        self.waiters.wake_all();
     }
 }
 
@@ -99,16 +130,9 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub(crate) fn fill(self, outcome: Outcome) {
-        let finished = Finished {
+        self.completions.push(Finished {
             completion: outcome.encode(self.cookie),
             _charge: self.charge,
-        };
-        let mut queue = self.completions.queue.lock();
-        queue.promised -= 1;
-        // It cannot fail: `promise` reserved the room.
-        let _ = queue.finished.push_within_capacity(finished);
-        self.completions.ready.store(queue.finished.len(), Relaxed);
-        drop(queue);
-        self.completions.waiters.wake_all();
+        });
     }
 }

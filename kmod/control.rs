@@ -61,7 +61,11 @@ fn enable(driver: &Driver, line: &str) -> Result {
     }
     let pair = Pair::new(volume, terms)?;
     if let Err(refusal) = pair.can_be_recorded() {
-        pr_info!("cannot enable {}: {}\n", pair.disk().name(), refusal.name());
+        pr_info!(
+            "cannot enable {}: {}\n",
+            pair.volume().name(),
+            refusal.name()
+        );
         return Err(errno(uapi::EOPNOTSUPP));
     }
     driver.gpus.enable(address, device, pair)

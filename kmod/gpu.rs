@@ -56,7 +56,7 @@ impl Gpu {
         let mut current = |disk: &Disk| {
             let pair = gpu?.pair(disk.number())?;
             lapsed = true;
-            (pair.disk() == disk && !pair.has_lapsed()).then_some(pair)
+            (pair.volume().is(disk) && !pair.has_lapsed()).then_some(pair)
         };
         match current(disk).or_else(|| current(&disk.whole())) {
             Some(pair) => Ok(pair),
@@ -67,7 +67,7 @@ impl Gpu {
 
     fn pair(&self, number: DeviceNumber) -> Option<Arc<Pair>> {
         let pairs = self.pairs.lock();
-        let found = pairs.iter().find(|it| it.pair.disk().number() == number);
+        let found = pairs.iter().find(|it| it.pair.volume().number() == number);
         found.map(|recorded| recorded.pair.clone())
     }
 
@@ -172,8 +172,9 @@ impl Gpus {
         let mut pairs = entry.gpu.pairs.lock();
         pairs.reserve(1, gfp()?)?;
         // A disk that has gone may have left its number or its name to this one.
-        let (number, name) = (pair.disk().number(), pair.disk().name());
-        pairs.retain(|old| old.pair.disk().number() != number && old.pair.disk().name() != name);
+        let (number, name) = (pair.volume().number(), pair.volume().name());
+        pairs
+            .retain(|old| old.pair.volume().number() != number && old.pair.volume().name() != name);
         let shown = pair.clone();
         let _file = entry.volumes.read_only(name, move || Line(shown.clone()))?;
         Ok(pairs.push_within_capacity(Recorded { pair, _file })?)
@@ -185,7 +186,7 @@ impl Gpus {
         let mut pairs = entry.ok_or(ENOENT)?.gpu.pairs.lock();
         let index = pairs
             .iter()
-            .position(|it| it.pair.disk().number() == number);
+            .position(|it| it.pair.volume().number() == number);
         pairs.remove(index.ok_or(ENOENT)?)?;
         Ok(())
     }

@@ -9,7 +9,6 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
 use crate::refusal::Refusal;
-use crate::sys::block::Disk;
 use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
 use crate::sys::uapi::{GPUDIO_OPT_IN_LVM, GPUDIO_OPT_IN_MIRROR_WRITES, GPUDIO_OPT_IN_NVMEOF};
@@ -102,10 +101,6 @@ impl Pair {
         &self.volume
     }
 
-    pub(crate) fn disk(&self) -> &Disk {
-        self.volume.disk()
-    }
-
     pub(crate) fn allows(&self, direction: Direction) -> Result<(), Refusal> {
         match direction {
             Direction::Read => self.read,
@@ -141,7 +136,7 @@ impl fmt::Display for Line {
             Ok(()) => "enabled",
             Err(_) => "refused",
         };
-        write!(f, "{} {state}", pair.disk().number())?;
+        write!(f, "{} {state}", pair.volume.number())?;
         let mut words = WORDS.iter().filter(|(_, bit)| pair.terms.has(*bit));
         words.try_for_each(|(word, _)| write!(f, " {word}"))
     }

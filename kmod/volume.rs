@@ -8,9 +8,10 @@ use core::hash::{Hash, Hasher};
 use kernel::prelude::*;
 
 use crate::refusal::Refusal;
-use crate::sys::block::{Disk, Features};
+use crate::sys::block::{DeviceNumber, Disk, Features, WeakDisk};
 use crate::sys::fault::gfp;
 use crate::sys::kernfs::Entry;
+use crate::sys::text::Name;
 use crate::sys::user::Plain;
 use crate::sys::{pci, task, uapi};
 
@@ -30,7 +31,6 @@ enum Kind {
 /// All that a verdict depends on about one device. It is read without a lock, for every request.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct State {
-    present: bool,
     sequence: u64,
     features: Features,
     /// Of the folders `legs` and `md`. The second changes with an array's level or members' roles.
@@ -40,7 +40,6 @@ struct State {
 impl State {
     fn read(disk: &Disk, folders: [&Option<Entry>; 2]) -> Self {
         Self {
-            present: disk.is_present(),
             sequence: disk.sequence(),
             features: disk.features(),
             revisions: folders.map(|folder| folder.as_ref().map_or(0, Entry::revision)),
@@ -49,7 +48,10 @@ impl State {
 }
 
 pub(crate) struct Device {
-    disk: Disk,
+    /// `None` if it was gone already.
+    disk: Option<WeakDisk>,
+    name: Name,
+    number: DeviceNumber,
     depth: u32,
     kind: Kind,
     controller: Option<pci::Address>,
@@ -61,14 +63,14 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    fn inspect(disk: Disk, depth: u32) -> Self {
+    fn inspect(disk: &Disk, depth: u32) -> Result<Self> {
         let folder = disk.whole().folder();
         let child = |name| folder.as_ref()?.child(name);
         let (paths, md) = (child("multipath"), child("md"));
         let has_paths = paths.is_some();
         let legs = paths.or_else(|| child("slaves"));
         // First, so that any change during the rest of the scan makes the verdict lapse.
-        let state = State::read(&disk, [&legs, &md]);
+        let state = State::read(disk, [&legs, &md]);
         let controller = folder
             .as_ref()
             .and_then(|folder| folder.find_ancestor(pci::Address::parse));
@@ -83,8 +85,10 @@ impl Device {
             None if is_nvme && folder.is_some() => Kind::NvmeFabric,
             None => Kind::Other,
         };
-        Self {
-            disk,
+        Ok(Self {
+            disk: disk.downgrade(),
+            name: Name::new(disk.name())?,
+            number: disk.number(),
             depth,
             kind,
             controller,
@@ -92,13 +96,16 @@ impl Device {
             md,
             state,
             refusal: None,
-        }
+        })
     }
 
     /// What is wrong with this device itself, given all those under it.
     fn judge(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
+        if self.disk.is_none() {
+            return Err(Refusal::VerdictLapsed);
+        }
         let features = self.state.features;
-        let name = self.disk.name();
+        let name = self.name.as_str();
         let (is_stacked, takes_peer_memory) = match self.kind {
             Kind::Parity => return Err(Refusal::ParityRaid),
             Kind::NvmeFabric if !features.peer_memory => return Err(Refusal::FabricNoP2p),
@@ -138,14 +145,14 @@ impl Device {
 
     pub(crate) fn encode(&self) -> uapi::gpudio_device {
         let mut raw = uapi::gpudio_device {
-            major: self.disk.number().major(),
-            minor: self.disk.number().minor(),
+            major: self.number.major(),
+            minor: self.number.minor(),
             kind: self.kind as u32,
             depth: self.depth,
             refusal: Refusal::encode(self.refusal),
             ..Plain::zeroed()
         };
-        for (to, from) in raw.name[..31].iter_mut().zip(self.disk.name().bytes()) {
+        for (to, from) in raw.name[..31].iter_mut().zip(self.name.as_str().bytes()) {
             *to = from;
         }
         if let Some(controller) = self.controller {
@@ -158,8 +165,9 @@ impl Device {
 
 /// A block device and all under it, as seen from one GPU.
 pub(crate) struct Volume {
-    top: Disk,
-    /// Depth first, `top` included.
+    name: Name,
+    number: DeviceNumber,
+    /// Depth first, itself included.
     devices: KVec<Device>,
     /// The limits cut the scan short.
     truncated: bool,
@@ -168,25 +176,26 @@ pub(crate) struct Volume {
 impl Volume {
     pub(crate) fn scan(disk: &Disk, gpu: Option<&pci::Device>) -> Result<Self> {
         let mut volume = Self {
-            top: disk.clone(),
+            name: Name::new(disk.name())?,
+            number: disk.number(),
             devices: KVec::new(),
             truncated: false,
         };
-        volume.add(disk.clone(), 0, gpu)?;
+        volume.add(disk, 0, gpu)?;
         Ok(volume)
     }
 
-    fn add(&mut self, disk: Disk, depth: u32, gpu: Option<&pci::Device>) -> Result {
+    fn add(&mut self, disk: &Disk, depth: u32, gpu: Option<&pci::Device>) -> Result {
         let index = self.devices.len();
         if depth >= uapi::GPUDIO_MAX_DEPTH || index >= uapi::GPUDIO_MAX_DEVICES as usize {
             self.truncated = true;
             return Ok(());
         }
-        let device = Device::inspect(disk, depth);
+        let device = Device::inspect(disk, depth)?;
         // A folder cannot be listed from here, but it can be asked for each device's name.
         let mut legs = KVec::new();
         if let Some(folder) = device.legs.as_ref().filter(|folder| folder.revision() != 0) {
-            device.disk.for_all(|other| {
+            disk.for_all(|other| {
                 if folder.child(other.name()).is_some() {
                     legs.push(other, gfp()?)?;
                 }
@@ -195,7 +204,7 @@ impl Volume {
         }
         self.devices.push(device, gfp()?)?;
         for leg in legs {
-            self.add(leg, depth + 1, gpu)?;
+            self.add(&leg, depth + 1, gpu)?;
         }
         if let Some((device, below)) = self.devices[index..].split_first_mut() {
             device.refusal = device.judge(below, gpu).err();
@@ -203,8 +212,18 @@ impl Volume {
         Ok(())
     }
 
-    pub(crate) fn disk(&self) -> &Disk {
-        &self.top
+    pub(crate) fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    pub(crate) fn number(&self) -> DeviceNumber {
+        self.number
+    }
+
+    /// Whether it was scanned from this very device, and not from an earlier one of that number.
+    pub(crate) fn is(&self, disk: &Disk) -> bool {
+        let top = self.devices.first().and_then(|top| top.disk.as_ref());
+        top.is_some_and(|top| top.is(disk))
     }
 
     pub(crate) fn devices(&self) -> &[Device] {
@@ -245,16 +264,17 @@ impl Volume {
     }
 
     pub(crate) fn is_unchanged(&self) -> bool {
-        self.devices
-            .iter()
-            .all(|device| device.state == State::read(&device.disk, [&device.legs, &device.md]))
+        self.devices.iter().all(|device| {
+            let disk = device.disk.as_ref().and_then(WeakDisk::upgrade);
+            disk.is_some_and(|disk| device.state == State::read(&disk, [&device.legs, &device.md]))
+        })
     }
 
     /// A fingerprint of what was scanned.
     pub(crate) fn layout(&self) -> u64 {
         let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
         for device in &self.devices {
-            (device.disk.name(), device.state).hash(&mut hasher);
+            (device.name.as_str(), device.state).hash(&mut hasher);
         }
         hasher.finish()
     }

@@ -7,6 +7,7 @@ use core::ptr::{null, null_mut, NonNull};
 
 use kernel::error::{from_err_ptr, to_result};
 use kernel::prelude::*;
+use kernel::sync::rcu;
 use kernel::types::Opaque;
 
 use super::bindings;
@@ -63,12 +64,12 @@ pub(crate) struct Features {
     pub(crate) zoned: bool,
 }
 
-/// A block device. Holding it neither opens the device nor delays its removal.
+/// A block device, held without being opened. Hold it briefly: md cannot make an array again while
+/// its last one is held.
 ///
 /// # Invariants
 ///
 /// It owns a reference to `bd_device`, which keeps the gendisk and its queue in being too.
-#[derive(PartialEq, Eq)]
 pub(crate) struct Disk(NonNull<bindings::block_device>);
 
 // SAFETY: devices are reference-counted, and we only read them.
@@ -118,9 +119,12 @@ impl Disk {
         unsafe { text::borrow(bindings::gpudio_dev_name(self.device())) }
     }
 
-    pub(crate) fn is_present(&self) -> bool {
-        // SAFETY: we hold the device.
-        unsafe { bindings::gpudio_device_is_registered(self.device()) }
+    /// `None` if it has been removed.
+    pub(crate) fn downgrade(&self) -> Option<WeakDisk> {
+        Some(WeakDisk {
+            raw: self.0,
+            folder: self.folder()?,
+        })
     }
 
     /// A number that no other disk or medium has had since boot.
@@ -191,17 +195,44 @@ impl Disk {
     }
 }
 
-impl Clone for Disk {
-    fn clone(&self) -> Self {
-        // SAFETY: we hold it.
-        unsafe { Self::hold(self.0.as_ptr()) }
-    }
-}
-
 impl Drop for Disk {
     fn drop(&mut self) {
         // SAFETY: we own a reference.
         unsafe { bindings::put_device(self.device()) }
+    }
+}
+
+/// A block device that may go away.
+///
+/// # Invariants
+///
+/// `folder` is, or was, the sysfs folder of the device at `raw`.
+pub(crate) struct WeakDisk {
+    raw: NonNull<bindings::block_device>,
+    folder: Entry,
+}
+
+// SAFETY: the pointer is followed only to get a `Disk`, which any task may do.
+unsafe impl Send for WeakDisk {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for WeakDisk {}
+
+impl WeakDisk {
+    pub(crate) fn upgrade(&self) -> Option<Disk> {
+        let _rcu = rcu::read_lock();
+        if !self.folder.is_linked() {
+            return None;
+        }
+        // SAFETY: a device leaves sysfs before it is released, and a block device is part of an
+        // inode, so it is freed a grace period after that.
+        let held = unsafe {
+            bindings::kobject_get_unless_zero(&raw mut (*self.raw.as_ptr()).bd_device.kobj)
+        };
+        (!held.is_null()).then(|| Disk(self.raw))
+    }
+
+    pub(crate) fn is(&self, disk: &Disk) -> bool {
+        self.raw == disk.0 && self.folder.is_linked()
     }
 }
 

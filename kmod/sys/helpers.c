@@ -71,6 +71,7 @@ typedef ssize_t (*gpudio_store)(struct kobject *, struct kobj_attribute *, const
 void gpudio_attribute_init_ro(struct kobj_attribute *attr, gpudio_show show) { attr->show = show; sysfs_attr_init(&attr->attr); }
 void gpudio_attribute_init_rw(struct kobj_attribute *attr, gpudio_show show, gpudio_store store) { attr->show = show; attr->store = store; sysfs_attr_init(&attr->attr); }
 bool gpudio_kernfs_tryget(struct kernfs_node *node) { return node && atomic_inc_not_zero(&node->count); }
+bool gpudio_kernfs_is_linked(struct kernfs_node *node) { return !data_race(RB_EMPTY_NODE(&node->rb)); }
 unsigned long gpudio_kernfs_revision(struct kernfs_node *node) { return READ_ONCE(node->dir.rev); }
 struct kernfs_node *gpudio_kernfs_parent(struct kernfs_node *node) { return rcu_dereference(node->__parent); }
 const char *gpudio_kernfs_name(struct kernfs_node *node) { return rcu_dereference(node->name); }

@@ -76,6 +76,12 @@ impl Entry {
         }
     }
 
+    /// Whether it is still in sysfs.
+    pub(super) fn is_linked(&self) -> bool {
+        // SAFETY: we hold the node.
+        unsafe { bindings::gpudio_kernfs_is_linked(self.0.as_ptr()) }
+    }
+
     fn is_folder(&self) -> bool {
         // SAFETY: we hold the node, and its type never changes.
         let flags = unsafe { (&raw const (*self.0.as_ptr()).flags).read_volatile() };

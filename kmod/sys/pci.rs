@@ -200,9 +200,8 @@ impl Locked<'_> {
         let offset = range.start.checked_sub(bar.physical.start).ok_or(EINVAL)?;
         let size = (range.end - range.start) as usize;
         // SAFETY: we hold the device and its lock, and the callee checks the range.
-        let status = unsafe {
-            bindings::pci_p2pdma_add_resource(self.0.as_raw(), bar.index, size, offset)
-        };
+        let status =
+            unsafe { bindings::pci_p2pdma_add_resource(self.0.as_raw(), bar.index, size, offset) };
         // The call publishes a file that maps these pages, which hold other people's data. It does
         // so before the step that is likeliest to fail.
         let allocate = bindings::attribute {

@@ -23,10 +23,10 @@ impl Write for Cursor<'_> {
 }
 
 /// Text of fewer than `N` bytes, with a NUL after it.
-pub(super) struct Name<const N: usize = 48>([u8; N]);
+pub(crate) struct Name<const N: usize = 48>([u8; N]);
 
 impl<const N: usize> Name<N> {
-    pub(super) fn new(text: impl fmt::Display) -> Result<Self> {
+    pub(crate) fn new(text: impl fmt::Display) -> Result<Self> {
         let mut bytes = [0; N];
         let mut cursor = Cursor {
             buffer: &mut bytes[..N - 1],
@@ -34,6 +34,11 @@ impl<const N: usize> Name<N> {
         };
         write!(cursor, "{text}").map_err(|_| EINVAL)?;
         Ok(Self(bytes))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        let text = CStr::from_bytes_until_nul(&self.0).ok();
+        text.and_then(|text| text.to_str().ok()).unwrap_or("")
     }
 
     pub(super) fn as_ptr(&self) -> *const c_char {

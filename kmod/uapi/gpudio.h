@@ -258,8 +258,8 @@ struct gpudio_submit {
 
 /*
  * Takes up to `capacity` completions, after waiting until there are `minimum`
- * or the time is up. A signal gives EINTR and takes none. poll() reports POLLIN
- * while there is one to take.
+ * or the time is up. A signal gives EINTR, and a bad array EFAULT; neither loses
+ * any. poll() reports POLLIN while there is one to take.
  */
 struct gpudio_reap {
 	__u32 size;
