@@ -35,3 +35,17 @@ lint-module:
 	scripts/buildroot -- rustfmt --check kmod/driver.rs
 	scripts/buildroot -- sh -c \
 		'$(call kbuild,build/lab/$(LAB_KERNEL)/clippy) CLIPPY=1 KRUSTFLAGS=-Dwarnings kmod/driver.o'
+
+MODULE_SUITES := $(addprefix test-module-,storage faults nvidia switch bounce)
+LAB_SUITES += $(MODULE_SUITES)
+.PHONY: module-tests test-module $(MODULE_SUITES)
+
+lab-products: module-tests
+module-tests:
+	@program=$$($(CARGO) test --profile $(PROFILE) -p gpudio-module-tests --lib --no-run \
+		--message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') \
+		&& $(call place,"$$program",build/module-tests)
+
+test-module: $(MODULE_SUITES)
+$(MODULE_SUITES): test-module-%: lab-products
+	tests/module/run $*
