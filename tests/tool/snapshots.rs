@@ -1,0 +1,118 @@
+//! What `check` and `topology` say of whole hosts. `UPDATE_EXPECT=1` rewrites the snapshots.
+
+mod hosts;
+
+use std::process::{Command, Output};
+
+use hosts::{Acs, Tree};
+use serde_json::Value;
+
+fn gpudio(tree: &Tree, arguments: &[&str]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gpudio"));
+    command.args(arguments).arg("--sysroot").arg(tree.path());
+    command.env_clear().output().unwrap()
+}
+
+fn text(tree: &Tree, arguments: &[&str]) -> String {
+    let output = gpudio(tree, arguments);
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{output:?}"
+    );
+    String::from_utf8(output.stdout)
+        .unwrap()
+        .replace(tree.path().to_str().unwrap(), "")
+}
+
+fn json(tree: &Tree, command: &str) -> Value {
+    serde_json::from_str(&text(tree, &[command, "--json"])).unwrap()
+}
+
+fn snapshot(name: &str, tree: &Tree, verdict: &str) {
+    let shown = ["check", "topology"]
+        .map(|command| format!("$ gpudio {command}\n{}", text(tree, &[command])));
+    let path = format!(
+        "{}/../tests/tool/snapshots/{name}.txt",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    expect_test::expect_file![path].assert_eq(&shown.join("\n"));
+
+    let check = json(tree, "check");
+    assert_eq!(check["verdict"], verdict);
+    let sections = check["sections"].as_array().unwrap();
+    for finding in sections
+        .iter()
+        .flat_map(|section| section["findings"].as_array().unwrap())
+    {
+        let has_failed = !["ok", "note", "unknown"].contains(&finding["level"].as_str().unwrap());
+        assert!(
+            !has_failed || finding["fix"].is_string(),
+            "no fix for {finding}"
+        );
+    }
+    let status = |route| gpudio(tree, &["check", "--require", route]).status.code();
+    assert_eq!(status("direct"), Some(1));
+    assert_eq!(status("staged"), Some((verdict == "broken").into()));
+}
+
+#[test]
+fn server() {
+    let tree = Tree::server(Acs::Redirects);
+    snapshot("server", &tree, "direct_possible");
+    let drive = &json(&tree, "topology")["peers"][1];
+    assert_eq!(drive["name"], "nvme0");
+    assert_eq!(drive["best_gpus"], serde_json::json!(["GPU0", "GPU1"]));
+    let reach = |gpu: &str| &drive["paths"][gpu]["reach"];
+    assert_eq!(reach("0000:13:00.0"), "same_switch");
+    assert_eq!(reach("0000:43:00.0"), "host_bridge");
+    assert_eq!(reach("0000:93:00.0"), "across_sockets");
+}
+
+#[test]
+fn desktop() {
+    snapshot("desktop", &Tree::desktop(), "host_routes");
+}
+
+#[test]
+fn cloud_vm() {
+    snapshot("cloud", &Tree::cloud(), "host_routes");
+}
+
+#[test]
+fn empty() {
+    snapshot("empty", &Tree::empty(), "broken");
+}
+
+#[test]
+fn acs_is_unknown_to_a_plain_user() {
+    for command in ["check", "topology"] {
+        assert!(text(&Tree::server(Acs::Unreadable), &[command]).contains("unknown, needs root"));
+        assert!(!text(&Tree::server(Acs::Off), &[command]).contains("needs root"));
+    }
+}
+
+/// Each file of a tree in turn is empty, or holds something that the kernel would not write.
+#[test]
+fn odd_contents_never_stop_a_check() {
+    fn files(folder: &std::path::Path, found: &mut Vec<std::path::PathBuf>) {
+        for entry in folder.read_dir().unwrap().map(Result::unwrap) {
+            match entry.file_type().unwrap() {
+                kind if kind.is_dir() => files(&entry.path(), found),
+                kind if kind.is_file() => found.push(entry.path()),
+                _ => {}
+            }
+        }
+    }
+    let (tree, mut paths) = (Tree::desktop(), Vec::new());
+    files(tree.path(), &mut paths);
+    paths.sort();
+    let junk: [&[u8]; 3] = [b"", b"\x1b[2J\xff-1", b"18446744073709551615"];
+    for (path, junk) in paths.iter().zip(junk.iter().cycle()) {
+        let original = std::fs::read(path).unwrap();
+        std::fs::write(path, junk).unwrap();
+        for command in ["check", "topology"] {
+            assert!(!text(&tree, &[command]).contains('\x1b'), "{path:?}");
+        }
+        std::fs::write(path, original).unwrap();
+    }
+}

@@ -1,0 +1,92 @@
+//! The command line.
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::commands::{
+    bench, check, config, cp, disable, enable, explain, load, manual, run, stats, topology, tune,
+};
+use crate::exit::{self, Status};
+use crate::output::Format;
+
+const EXAMPLES: &str = "\
+Examples:
+  gpudio check                              what works on this host, and how to fix the rest
+  gpudio run --report -- python train.py    any cuFile program, and the routes that it took
+  gpudio explain /data/model.bin            the route of one file, and why";
+
+/// The fastest route between a file and GPU memory, and the reason for it
+#[derive(Parser, Debug)]
+#[command(name = "gpudio", version, max_term_width = 100)]
+#[command(after_help = format!("{EXAMPLES}\n\n{}", exit::HELP))]
+pub struct Cli {
+    /// Print JSON instead of text
+    #[arg(long, global = true, display_order = 900)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand, Debug)]
+enum Command {
+    Check(check::Args),
+    Explain(explain::Args),
+    Topology(topology::Args),
+    Run(run::Args),
+    Cp(cp::Args),
+    Stats(stats::Args),
+    Bench(Box<bench::Args>),
+    Tune(tune::Args),
+    Config(config::Args),
+    Load(load::Args),
+    /// Unload the kernel module, which forgets every verdict
+    #[command(after_help = "Example:\n  sudo gpudio unload")]
+    Unload,
+    Enable(enable::Args),
+    Disable(disable::Args),
+    Manual(manual::ManualArgs),
+    Completions(manual::CompletionsArgs),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<Status> {
+        let format = if self.json {
+            Format::Json
+        } else {
+            Format::Text
+        };
+        match &self.command {
+            Command::Check(args) => check::run(args, format),
+            Command::Explain(args) => explain::run(args, format),
+            Command::Topology(args) => topology::run(args, format),
+            Command::Run(args) => run::run(args, format),
+            Command::Cp(args) => cp::run(args, format),
+            Command::Stats(args) => stats::run(args, format),
+            Command::Bench(args) => bench::run(args, format, false),
+            Command::Tune(args) => tune::run(args, format),
+            Command::Config(args) => config::run(args, format),
+            Command::Load(args) => load::load(args, format),
+            Command::Unload => load::unload(format),
+            Command::Enable(args) => enable::run(args, format),
+            Command::Disable(args) => disable::run(args, format),
+            Command::Manual(args) => manual::manual(args),
+            Command::Completions(args) => manual::completions(args),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_is_consistent_and_has_an_example() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            let examples = command.get_after_help().unwrap().to_string();
+            assert!(examples.contains(&format!("gpudio {}", command.get_name())));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! One thread of a benchmark: its buffer, its share of the files, and its timed loop.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use gpudio::{Direction, Engine};
+use hdrhistogram::Histogram;
+
+use super::mover::{Handle, Mover, Operation};
+use super::offsets::Offsets;
+use super::workload::{Job, Length, Memory, Way, Workload};
+use crate::buffer::Buffer;
+use crate::datafile::{Aligned, BLOCK};
+use crate::exit::Status;
+use crate::gpu;
+use crate::host::machine::cpu_list;
+use crate::host::sysroot::Node;
+use crate::output::units::{self, MIB};
+use crate::pattern::{Pattern, first_difference};
+
+/// A part of a file, and the requests that remain in it.
+pub struct Share<'a> {
+    file: &'a Handle<'a>,
+    fresh: Offsets,
+    rest: Offsets,
+}
+
+impl<'a> Share<'a> {
+    pub fn new(file: &'a Handle<'a>, offsets: Offsets) -> Share<'a> {
+        Share {
+            file,
+            fresh: offsets.clone(),
+            rest: offsets,
+        }
+    }
+}
+
+/// What the threads of one pass have in common. Each sits on a cache line of its own.
+#[derive(Default)]
+pub struct Shared {
+    pub failed: Padded<AtomicBool>,
+    pub bytes: Padded<AtomicU64>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Padded<T>(pub T);
+
+/// What one thread did in one pass.
+pub struct Timing {
+    pub bytes: u64,
+    pub start: Instant,
+    pub end: Instant,
+    /// Nanoseconds for each request; in a batch, those of the whole batch.
+    pub latency: Histogram<u64>,
+}
+
+pub struct Worker<'a> {
+    pub job: &'a Job,
+    load: &'a Workload,
+    // Declared before the buffer, so that its copies end before the memory is freed.
+    mover: Mover<'a>,
+    buffer: Buffer,
+    shares: Vec<Share<'a>>,
+    pub depth: usize,
+    random: fastrand::Rng,
+    /// Host copies of one request, for filling and verifying.
+    scratch: [Vec<u8>; 2],
+}
+
+/// Keeps the calling thread on the processors of the job's NUMA node.
+pub fn bind(job: &Job) -> Result<()> {
+    let Some(node) = job.numa_node else {
+        return Ok(());
+    };
+    let cpus = match Node::live().text(&format!("sys/devices/system/node/node{node}/cpulist")) {
+        Some(list) => cpu_list(&list),
+        // A kernel without NUMA has one node, and does not list it.
+        None if node == 0 => return Ok(()),
+        None => return Err(Status::USAGE.because(format!("this host has no NUMA node {node}"))),
+    };
+    let mut set = rustix::thread::CpuSet::new();
+    let cpus = cpus.into_iter().map(usize::from);
+    cpus.filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU)
+        .for_each(|cpu| set.set(cpu));
+    rustix::thread::sched_setaffinity(None, &set)
+        .with_context(|| format!("this process may not run on NUMA node {node}"))
+}
+
+fn slot_len(load: &Workload) -> u64 {
+    load.io_sizes.max.next_multiple_of(BLOCK)
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        engine: &Engine,
+        (load, job): (&'a Workload, &'a Job),
+        shares: Vec<Share<'a>>,
+        depth: usize,
+    ) -> Result<Worker<'a>> {
+        let (len, gpu) = (slot_len(load) * depth as u64, || gpu::find(job.gpu));
+        let allocate = |len: usize| {
+            anyhow::Ok(match load.memory {
+                Memory::Device | Memory::Virtual if load.way == Way::CpuOnly => {
+                    Buffer::host(Aligned::new(len)?)
+                }
+                Memory::Device => Buffer::device(gpu()?.alloc(len)?),
+                Memory::Virtual => Buffer::device(gpu()?.alloc_virtual(len)?),
+                Memory::Pinned => Buffer::host(gpu()?.alloc_pinned(len)?),
+                Memory::Heap => Buffer::host(Aligned::new(len)?),
+                Memory::Mapped => Buffer::host(memmap2::MmapMut::map_anon(len)?),
+            })
+        };
+        let mut buffer = allocate(len as usize)
+            .with_context(|| format!("cannot allocate a buffer of {}", units::size(len)))?;
+        // Never write out what an earlier user of the memory left there.
+        let mut block = vec![0xa5; MIB.min(len) as usize];
+        let content = Pattern::fresh();
+        for offset in (0..len).step_by(block.len()) {
+            let block = &mut block[..MIB.min(len - offset) as usize];
+            if load.fill_random {
+                content.fill(offset, block);
+            }
+            buffer.store(offset, block)?;
+        }
+        if load.register && load.way.uses_library() {
+            buffer = buffer.registered(engine)?;
+        }
+        Ok(Worker {
+            job,
+            load,
+            mover: Mover::new(load.way, &gpu, load.io_sizes.max)?,
+            buffer,
+            shares,
+            depth,
+            random: fastrand::Rng::with_seed(load.seed),
+            scratch: Default::default(),
+        })
+    }
+
+    /// Makes the next pass visit the ranges of the last one.
+    pub fn rewind(&mut self) {
+        for share in &mut self.shares {
+            share.rest = share.fresh.up_to(&share.rest);
+        }
+    }
+
+    pub fn pass(
+        &mut self,
+        engine: &Engine,
+        direction: Direction,
+        length: Length,
+        shared: &Shared,
+    ) -> Result<Timing> {
+        let mut latency = Histogram::new(3)?;
+        let (mut bytes, mut unreported, mut batch) = (0, 0, Vec::with_capacity(self.depth));
+        let start = Instant::now();
+        let deadline = length.time().map(|time| start + time);
+        while !shared.failed.0.load(Relaxed) && self.next_batch(direction, &mut batch) {
+            batch.iter().try_for_each(|op| self.prepare(op))?;
+            let before = Instant::now();
+            self.mover.run(engine, &mut self.buffer, &batch)?;
+            let after = Instant::now();
+            latency.record_n((after - before).as_nanos() as u64, batch.len() as u64)?;
+            if self.load.verify && direction == Direction::Read {
+                self.mover.finish()?;
+                batch.iter().try_for_each(|op| self.verify(op))?;
+            }
+            let moved: u64 = batch.iter().map(Operation::len).sum();
+            (bytes, unreported) = (bytes + moved, unreported + moved);
+            if unreported >= MIB {
+                shared
+                    .bytes
+                    .0
+                    .fetch_add(std::mem::take(&mut unreported), Relaxed);
+            }
+            if deadline.is_some_and(|deadline| after >= deadline) {
+                break;
+            }
+        }
+        self.mover.finish()?;
+        Ok(Timing {
+            bytes,
+            start,
+            end: Instant::now(),
+            latency,
+        })
+    }
+
+    /// Draws a request for each slot, from the shares in turn. Returns whether there was any.
+    fn next_batch(&mut self, direction: Direction, batch: &mut Vec<Operation<'a>>) -> bool {
+        batch.clear();
+        let (count, read_percent) = (self.shares.len(), self.load.read_percent);
+        for slot in 0..self.depth {
+            let share = &mut self.shares[slot % count];
+            let is_read = read_percent > 0 && self.random.u8(0..100) < read_percent;
+            batch.extend(share.rest.next().map(|range| Operation {
+                file: share.file,
+                direction: if is_read { Direction::Read } else { direction },
+                range,
+                slot: slot as u64 * slot_len(self.load),
+            }));
+        }
+        !batch.is_empty()
+    }
+
+    /// Puts into the slot what a write must carry, or what a verified read must replace.
+    fn prepare(&mut self, op: &Operation) -> Result<()> {
+        let content = match op.direction {
+            Direction::Write if self.load.verify => Pattern(self.load.seed),
+            Direction::Write if self.load.refill => Pattern::fresh(),
+            Direction::Read if self.load.verify => Pattern(!self.load.seed),
+            _ => return Ok(()),
+        };
+        let [bytes, _] = &mut self.scratch;
+        bytes.resize(op.len() as usize, 0);
+        content.fill(op.range.start, bytes);
+        self.buffer.store(op.slot, bytes)
+    }
+
+    fn verify(&mut self, op: &Operation) -> Result<()> {
+        self.scratch
+            .iter_mut()
+            .for_each(|bytes| bytes.resize(op.len() as usize, 0));
+        let [expected, found] = &mut self.scratch;
+        Pattern(self.load.seed).fill(op.range.start, expected);
+        self.buffer.load(op.slot, found)?;
+        let Some(at) = first_difference(expected, found) else {
+            return Ok(());
+        };
+        let advice = match self.load.access.direction {
+            Direction::Read => "; -V reads only files that gpudio wrote with -V and the same -k",
+            Direction::Write => "",
+        };
+        let (at, name) = (op.range.start + at as u64, &op.file.data.name);
+        Err(Status::NO.because(format!(
+            "verification failed at byte {at} of {name}{advice}"
+        )))
+    }
+}

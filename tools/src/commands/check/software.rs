@@ -1,0 +1,216 @@
+//! Findings about the kernel, the module, the settings and cuFile's clients.
+
+use gpudio::Reason;
+use gpudio::kernel::{Module, OpenError, Refusal};
+use gpudio::settings::{Loaded, Settings, SettingsError};
+
+use super::finding::{Finding, Level};
+use crate::commands::load::NVIDIA_FS_NAME;
+use crate::commands::run::library;
+use crate::host::{Host, has_nvidia_fs};
+use crate::output::{listed, printable, shown};
+
+pub fn kernel(host: &Host) -> Vec<Finding> {
+    let machine = &host.machine;
+    let linux = format!(
+        "Linux {}",
+        machine
+            .release
+            .as_deref()
+            .unwrap_or("of an unknown release")
+    );
+    let is_loaded = host.root.has("sys/kernel/gpudio");
+    let mut found = vec![match machine.missing_options() {
+        Some(missing) if !missing.is_empty() => Level::NoDirect
+            .says(
+                "kernel_options",
+                format!(
+                    "{linux} was built without {}, so it cannot run gpudio.ko",
+                    listed(missing)
+                ),
+            )
+            .fix("boot a kernel with Rust and peer-to-peer DMA, such as Debian's 7.3"),
+        None if !is_loaded => Level::Unknown
+            .says(
+                "kernel_options",
+                format!("{linux} shows no configuration in /proc/config.gz or /boot"),
+            )
+            .fix(
+                "run this outside the container; gpudio.ko needs CONFIG_RUST and CONFIG_PCI_P2PDMA",
+            ),
+        _ => Level::Ok.says(
+            "kernel_options",
+            format!("{linux} has Rust and peer-to-peer DMA"),
+        ),
+    }];
+    let can_load = found[0].level != Level::NoDirect;
+    let opened = match host.root.is_live_root() {
+        true => Module::open().map(drop),
+        false if is_loaded => Ok(()),
+        false => Err(OpenError::NotLoaded),
+    };
+    match opened.as_ref().map_err(Reason::from) {
+        Ok(()) => found.push(Level::Ok.says("module", "gpudio.ko is loaded")),
+        Err(Reason::ModuleNotLoaded) if !can_load => {}
+        Err(reason) => found.push(Level::Todo.says("module", reason).fix(reason.fix())),
+    }
+    if can_load && !is_loaded && machine.needs_signed_modules {
+        found.push(
+            Level::Note
+                .says(
+                    "secure_boot",
+                    "this kernel loads only signed modules (Secure Boot)",
+                )
+                .fix("enrol DKMS's key: `sudo mokutil --import /var/lib/dkms/mok.pub`"),
+        );
+    }
+    if machine.forces_swiotlb() {
+        let refusal = Refusal::BounceForced;
+        found.push(Level::NoDirect.says("swiotlb", refusal).fix(refusal.fix()));
+    }
+    if !allows_io_uring(host) {
+        found.push(
+            Level::Slower
+                .says(
+                    "io_uring",
+                    "io_uring is not available, so uncached reads use threads and more CPU",
+                )
+                .fix("allow it in the container's seccomp profile and in kernel.io_uring_disabled"),
+        );
+    }
+    if has_nvidia_fs(&host.root) {
+        found.push(Level::Note.says(
+            "nvidia_fs",
+            "NVIDIA's nvidia-fs is loaded. Programs under `gpudio run` do not use it, and so lose \
+             its direct path to Lustre, BeeGFS, GPFS, Weka and NFS",
+        ));
+    }
+    found
+}
+
+fn allows_io_uring(host: &Host) -> bool {
+    if !host.root.is_live_root() {
+        return host.root.number("proc/sys/kernel/io_uring_disabled") != Some(2);
+    }
+    // SAFETY: with a null pointer the call creates nothing; it fails with EFAULT if it is allowed.
+    unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, std::ptr::null::<u8>()) };
+    std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+}
+
+pub fn load_settings(host: &Host) -> Result<Loaded, SettingsError> {
+    match host.root.is_live_root() {
+        true => Settings::load(),
+        false => Loaded::from_sources(Some(host.root.join("etc/cufile.json").path()), |_| None),
+    }
+}
+
+pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
+    let loaded = match loaded {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            let finding = Level::Broken.says("settings", printable(&error.to_string()));
+            return vec![finding.fix("correct that value, or remove it")];
+        }
+    };
+    let source = match &loaded.file {
+        Some(file) => format!("{} is valid", shown(file)),
+        None => "there is no cufile.json, and none is needed".into(),
+    };
+    let mut found = vec![Level::Ok.says(
+        "settings",
+        format!("{source}; `gpudio config` lists the values"),
+    )];
+    let warnings = loaded.warnings.iter().map(|w| printable(&w.to_string()));
+    found.extend(warnings.map(|warning| Level::Note.says("settings_warning", warning)));
+    let settings = &loaded.settings;
+    if settings.force_compat_mode {
+        let reason = Reason::CompatModeForced;
+        found.push(
+            Level::NoDirect
+                .says("force_compat_mode", reason)
+                .fix(reason.fix()),
+        );
+    }
+    if let Some(route) = settings.route {
+        let level = if route.is_peer_to_peer() {
+            Level::Note
+        } else {
+            Level::NoDirect
+        };
+        let finding = level.says("forced_route", format!("the route `{route}` is forced"));
+        found.push(finding.fix(Reason::Forced.fix()));
+    }
+    if !settings.allow_compat_mode {
+        found.push(
+            Level::Note
+                .says(
+                    "allow_compat_mode",
+                    "compatibility mode is off: GPU I/O that cannot go peer to peer fails",
+                )
+                .fix("set `properties.allow_compat_mode` to true, unless that is what you want"),
+        );
+    }
+    found
+}
+
+/// The clients that would skip cuFile on this host without saying so.
+pub fn clients(host: &Host, has_settings_file: bool) -> Vec<Finding> {
+    let is_live = host.root.is_live_root();
+    let mut found = Vec::new();
+    if is_live {
+        found.push(match library::find() {
+            Ok(path) => Level::Ok.says(
+                "library",
+                format!("`gpudio run` gives programs {}", shown(path)),
+            ),
+            Err(_) => Level::Note
+                .says(
+                    "library",
+                    "`gpudio run` does not find gpudio's libcufile.so.0",
+                )
+                .fix("build it with `make`, or install it in lib/gpudio beside this program's bin"),
+        });
+    }
+    found.push(match host.root.has(NVIDIA_FS_NAME) {
+        true => Level::Ok.says(
+            "fastsafetensors",
+            format!("fastsafetensors finds {NVIDIA_FS_NAME}"),
+        ),
+        false => Level::Slower
+            .says(
+                "fastsafetensors",
+                format!("fastsafetensors skips cuFile, because there is no {NVIDIA_FS_NAME}"),
+            )
+            .fix("`sudo gpudio load --nvidia-fs-name --no-module`"),
+    });
+    let variable = |name| std::env::var(name).ok().filter(|_| is_live);
+    let mode = variable("KVIKIO_COMPAT_MODE").unwrap_or("auto".into());
+    let mut skips = Vec::new();
+    match mode.to_ascii_lowercase().as_str() {
+        "off" | "false" | "no" | "0" => {}
+        "auto" if !host.root.has("run/udev") => {
+            skips.push("altogether, because there is no /run/udev")
+        }
+        "auto" if !has_settings_file => {
+            skips.push("for async calls, because there is no cufile.json")
+        }
+        "auto" => {}
+        _ => skips.push("altogether, because of KVIKIO_COMPAT_MODE"),
+    }
+    let skips_all = skips
+        .first()
+        .is_some_and(|why| why.starts_with("altogether"));
+    if !skips_all && variable("KVIKIO_GDS_THRESHOLD").as_deref() != Some("0") {
+        skips.push("for small requests");
+    }
+    found.push(match skips.is_empty() {
+        true => Level::Ok.says("kvikio", "KvikIO uses cuFile for GPU buffers"),
+        false => Level::Slower
+            .says(
+                "kvikio",
+                format!("KvikIO skips cuFile {}", skips.join(", and ")),
+            )
+            .fix("`export KVIKIO_COMPAT_MODE=OFF KVIKIO_GDS_THRESHOLD=0`"),
+    });
+    found
+}

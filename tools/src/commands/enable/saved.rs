@@ -1,0 +1,105 @@
+//! `/etc/gpudio/volumes.json`: the volumes that are proved again at each boot.
+
+use std::fs::{self, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::OptIns;
+use crate::output::shown;
+
+pub const FILE: &str = "/etc/gpudio/volumes.json";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Volume {
+    pub path: PathBuf,
+    /// The mount that must hold the path, lest the volume below an empty mount point be enabled.
+    pub mount: Option<PathBuf>,
+    /// PCI addresses; empty for every GPU.
+    #[serde(default)]
+    pub gpus: Vec<String>,
+    #[serde(flatten)]
+    pub opt_ins: OptIns,
+    /// Keys of later versions, which are kept.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Document {
+    version: u32,
+    volumes: Vec<Volume>,
+    #[serde(flatten)]
+    other: Map<String, Value>,
+}
+
+fn read(file: &Path) -> Result<Document> {
+    let text = match fs::read_to_string(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => r#"{"version":1,"volumes":[]}"#.into(),
+        other => other.with_context(|| format!("cannot read {}", shown(file)))?,
+    };
+    let document: Document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .with_context(|| format!("{} is broken; mend or remove it", shown(file)))?;
+    ensure!(
+        document.version == VERSION,
+        "{} has version {}, and this gpudio knows {VERSION}: update gpudio",
+        shown(file),
+        document.version
+    );
+    Ok(document)
+}
+
+pub fn load(file: &Path) -> Result<Vec<Volume>> {
+    Ok(read(file)?.volumes)
+}
+
+/// Changes the list, and replaces the file in one step.
+pub fn update(file: &Path, change: impl FnOnce(&mut Vec<Volume>)) -> Result<()> {
+    let save = || -> Result<()> {
+        let folder = file.parent().unwrap_or(file);
+        fs::create_dir_all(folder)?;
+        let lock = fs::File::open(folder)?;
+        rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive)?;
+        let mut document = read(file)?;
+        change(&mut document.volumes);
+        let mut new = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(new, "{}", serde_json::to_string_pretty(&document)?)?;
+        new.as_file()
+            .set_permissions(Permissions::from_mode(0o644))?;
+        new.as_file().sync_all()?;
+        new.persist(file)?;
+        Ok(lock.sync_all()?)
+    };
+    save().with_context(|| format!("cannot save {}", shown(file)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_keys_survive_and_a_broken_file_is_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("volumes.json");
+        let text = r#"{"version":1,"note":1,"volumes":[{"path":"/a","lvm":true,"later":2}]}"#;
+        fs::write(&file, text).unwrap();
+        update(&file, |volumes| volumes.push(Volume::default())).unwrap();
+        let document = read(&file).unwrap();
+        assert_eq!(document.other["note"], 1);
+        assert!(document.volumes[0].opt_ins.lvm && document.volumes.len() == 2);
+        assert_eq!(
+            document.volumes[0].other.keys().collect::<Vec<_>>(),
+            ["later"]
+        );
+
+        fs::write(&file, &text[..30]).unwrap();
+        let error = update(&file, Vec::clear).unwrap_err();
+        assert!(format!("{error:#}").contains("line 1 column 30"));
+        assert_eq!(fs::read_to_string(&file).unwrap(), text[..30]);
+    }
+}

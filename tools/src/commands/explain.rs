@@ -1,0 +1,283 @@
+//! `gpudio explain`: the planner's verdict on one file, and the layers that it rests on.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use gpudio::cuda::Gpu;
+use gpudio::kernel::{Module, PciAddress, Refusal};
+use gpudio::{Direction, Engine, Reason, Route};
+use serde::Serialize;
+
+use crate::advice::fix_for;
+use crate::exit::Status;
+use crate::host::Host;
+use crate::host::block::{Block, volume_number};
+use crate::host::mounts::Mount;
+use crate::host::pairing::{Path, Reach};
+use crate::output::table::Table;
+use crate::output::units::{self, MIB, parse_size};
+use crate::output::{Format, Page, Report, Shown, bad, caution, good, listed, shown};
+use crate::{datafile, gpu};
+
+/// Say which route a file takes to each GPU, and why
+///
+/// The verdict is the library's own plan, under the settings in effect, for one request at the
+/// start of the file and a registered buffer. No data is moved.
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  gpudio explain /data/model.safetensors
+  gpudio explain --size 4K --gpu 3 /data/shard-0
+  gpudio explain --write /data/checkpoint")]
+pub struct Args {
+    /// A file or a block device
+    file: PathBuf,
+    /// Explain a write instead of a read
+    #[arg(long)]
+    write: bool,
+    /// The size of the request [default: the whole file]
+    #[arg(long, value_parser = parse_size)]
+    size: Option<u64>,
+    /// Only this GPU, by number or PCI address; may be repeated
+    #[arg(long = "gpu", value_name = "GPU")]
+    gpus: Vec<String>,
+}
+
+impl Args {
+    pub fn reading(file: PathBuf) -> Args {
+        Args {
+            file,
+            write: false,
+            size: None,
+            gpus: Vec::new(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Explained {
+    file: Shown,
+    direction: Direction,
+    bytes: u64,
+    layers: Vec<Layer>,
+    gpus: Vec<GpuVerdict>,
+}
+
+/// The file system, or a block device under it.
+#[derive(Serialize)]
+struct Layer {
+    depth: usize,
+    name: String,
+    kind: String,
+    obstacle: Option<Reason>,
+}
+
+#[derive(Serialize)]
+struct GpuVerdict {
+    gpu: usize,
+    pci_address: Option<PciAddress>,
+    #[serde(skip)]
+    title: String,
+    paths: Vec<DrivePath>,
+    pieces: Vec<Piece>,
+    /// The route of most bytes; `None` if the settings forbid every route that is open.
+    route: Option<Route>,
+    /// Why that is not `direct`.
+    reason: Option<Reason>,
+    /// What keeps this file from going peer to peer, whatever the request.
+    obstacle: Option<Reason>,
+    fix: Option<String>,
+}
+
+#[derive(Serialize)]
+struct DrivePath {
+    drive: String,
+    #[serde(flatten)]
+    path: Path,
+}
+
+#[derive(Serialize)]
+struct Piece {
+    route: Route,
+    reason: Option<Reason>,
+    bytes: u64,
+}
+
+pub fn run(args: &Args, format: Format) -> Result<Status> {
+    let file = datafile::open(&args.file, File::options().read(true))?;
+    let (direction, len) = (
+        if args.write {
+            Direction::Write
+        } else {
+            Direction::Read
+        },
+        datafile::len(&file)?,
+    );
+    // An empty file is explained as it would be with data.
+    let bytes = match (args.size, len) {
+        (None, 0) => MIB,
+        (Some(size), _) if len == 0 || args.write => size,
+        (size, _) => size.unwrap_or(len).min(len),
+    }
+    .max(1);
+    let (host, metadata) = (Host::live(), file.metadata()?);
+    let mount = Mount::holding(&args.file).filter(|_| !metadata.file_type().is_block_device());
+    let volume = Block::numbered(&host.root, volume_number(&metadata))
+        .or_else(|| mount.as_ref()?.volume(&host.root));
+    let gpus = gpu::chosen(&args.gpus)?;
+    let library_file = Engine::from_env()?.adopt(file.try_clone()?)?;
+
+    let judge = |gpu: &Gpu| {
+        let (pieces, route, reason, obstacle) = match library_file.explain(gpu, direction, bytes) {
+            Ok(plan) => (merged(&plan), Some(plan.route), plan.reason, plan.obstacle),
+            Err(gpudio::Error::CompatModeOff(reason)) => (Vec::new(), None, Some(reason), None),
+            Err(error) => return Err(error).context("the planner gives no verdict"),
+        };
+        anyhow::Ok(GpuVerdict {
+            gpu: gpu.ordinal(),
+            pci_address: gpu.pci_address(),
+            title: gpu::title(gpu),
+            paths: volume
+                .as_ref()
+                .map(|volume| paths(&host, gpu, volume))
+                .unwrap_or_default(),
+            route,
+            reason,
+            obstacle,
+            fix: obstacle
+                .or(reason)
+                .map(|reason| fix_for(reason, &args.file)),
+            pieces,
+        })
+    };
+    format.print(&Explained {
+        file: shown(&args.file),
+        direction,
+        bytes,
+        layers: layers(&host, mount.as_ref(), volume.as_ref(), &file, &gpus[0]),
+        gpus: gpus.iter().map(judge).collect::<Result<_>>()?,
+    })?;
+    Ok(Status::DONE)
+}
+
+/// The plan's pieces, with those of one route and reason added up.
+fn merged(plan: &gpudio::Explanation) -> Vec<Piece> {
+    let mut sums = BTreeMap::new();
+    for piece in &plan.pieces {
+        *sums.entry((piece.route, piece.reason)).or_default() += piece.len;
+    }
+    let piece = |((route, reason), bytes)| Piece {
+        route,
+        reason,
+        bytes,
+    };
+    sums.into_iter().map(piece).collect()
+}
+
+fn layers(
+    host: &Host,
+    mount: Option<&Mount>,
+    volume: Option<&Block>,
+    file: &File,
+    gpu: &Gpu,
+) -> Vec<Layer> {
+    // The module sees what sysfs does not show, such as the queue flag and device-mapper's table.
+    let ask = || {
+        Module::open()
+            .ok()?
+            .query(file.as_fd(), gpu.pci_address()?)
+            .ok()
+    };
+    let devices = ask().map(|verdict| verdict.devices).unwrap_or_default();
+    let obstacle = |block: &Block| {
+        let known = devices.iter().find(|device| device.name == block.name);
+        // Reach depends on the GPU, and is shown with each.
+        let refusal = known
+            .and_then(|device| device.refusal)
+            .filter(|r| *r != Refusal::Unreachable);
+        host.layer_obstacle(block).or(refusal).map(Reason::from)
+    };
+    let file_system = mount.map(|mount| Layer {
+        depth: 0,
+        name: shown(&mount.point).to_string(),
+        kind: mount.kind.clone(),
+        obstacle: host.file_system_obstacle(mount),
+    });
+    let blocks = volume.map(Block::layers).unwrap_or_default().into_iter();
+    let blocks = blocks.map(|(depth, block)| Layer {
+        depth: depth + usize::from(mount.is_some()),
+        name: block.name.clone(),
+        kind: block.describe(),
+        obstacle: obstacle(block),
+    });
+    file_system.into_iter().chain(blocks).collect()
+}
+
+fn paths(host: &Host, gpu: &Gpu, volume: &Block) -> Vec<DrivePath> {
+    let device = |address: Option<String>| host.pci.get(&address?);
+    let gpu = device(gpu.pci_address().map(|address| address.to_string()));
+    let path = |controller: &crate::host::block::Controller| {
+        Some(DrivePath {
+            drive: controller.name.clone(),
+            path: host.path(gpu?, device(controller.pci_address.clone())?),
+        })
+    };
+    volume.controllers().into_iter().filter_map(path).collect()
+}
+
+impl Report for Explained {
+    fn render(&self, page: &mut Page) {
+        page.heading(format_args!(
+            "A {} of {} of {}",
+            self.direction,
+            units::size(self.bytes),
+            self.file
+        ));
+        let mut table = Table::plain();
+        for layer in &self.layers {
+            let name = format!("{:1$}{2}", "", 2 * layer.depth, layer.name);
+            let state = layer.obstacle.map_or(good("ok"), |reason| {
+                format!("{} {reason}", bad("no direct:"))
+            });
+            table.row([name, layer.kind.clone(), state]);
+        }
+        page.table(2, &table);
+        for gpu in &self.gpus {
+            page.heading(&gpu.title);
+            let path = |DrivePath { drive, path }: &DrivePath| match path.reach {
+                Reach::Unreachable => format!("{drive} {}", bad(path.reach)),
+                reach => format!("{drive} {reach}"),
+            };
+            if !gpu.paths.is_empty() {
+                page.hanging("  PCIe path  ", &listed(gpu.paths.iter().map(path)));
+            }
+            let first = gpu.obstacle.or(gpu.reason);
+            for piece in &gpu.pieces {
+                let paint = if piece.route.is_peer_to_peer() {
+                    good
+                } else {
+                    caution
+                };
+                let mut text = format!("{} for {}", paint(piece.route), units::size(piece.bytes));
+                if let Some(reason) = piece.reason.filter(|_| piece.reason != first) {
+                    text += &format!(": {reason}");
+                }
+                page.hanging("  route      ", &text);
+            }
+            if gpu.pieces.is_empty() {
+                page.hanging(
+                    "  route      ",
+                    &bad("none: the I/O would fail, because allow_compat_mode is off"),
+                );
+            }
+            if let Some((reason, fix)) = first.zip(gpu.fix.as_ref()) {
+                page.hanging("  obstacle   ", &format!("{reason} ({})", reason.name()));
+                page.hanging("  fix        ", fix);
+            }
+        }
+    }
+}

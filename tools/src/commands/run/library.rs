@@ -1,0 +1,74 @@
+//! Finds our libcufile, and makes it win over NVIDIA's in a child process.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::output::units::MIB;
+use crate::output::{listed, shown};
+
+const SONAME: &str = "libcufile.so.0";
+/// A function that only our library exports.
+const MARK: &[u8] = b"gpudioGetReport\0";
+
+/// Our library, which is installed or built next to this program.
+pub fn find() -> Result<PathBuf> {
+    let program = std::env::current_exe().context("cannot tell where gpudio is installed")?;
+    let bin = program.parent().unwrap_or(&program);
+    let prefix = bin.parent().unwrap_or(bin);
+    let multiarch = format!("lib/{}-linux-gnu/gpudio", std::env::consts::ARCH);
+    let folders = ["lib/gpudio", "lib64/gpudio", &multiarch, "lib"];
+    let mut candidates = folders.map(|f| prefix.join(f).join(SONAME)).to_vec();
+    // Cargo leaves both in one folder, and the library without its version.
+    candidates.extend([bin.join(SONAME), bin.join("libcufile.so")]);
+    let found = candidates.iter().find(|path| is_ours(path)).cloned();
+    found.with_context(|| {
+        format!(
+            "gpudio's {SONAME} is not at {}. Build it with `make`, or name it with --library",
+            listed(candidates.iter().map(shown))
+        )
+    })
+}
+
+/// A shared prefix such as a conda environment may hold NVIDIA's library under the same name.
+pub fn is_ours(library: &Path) -> bool {
+    // Exported names lie near the start of the file.
+    let mut start = Vec::new();
+    let read = File::open(library).and_then(|file| file.take(MIB / 4).read_to_end(&mut start));
+    read.is_ok()
+        && start
+            .split_inclusive(|&byte| byte == 0)
+            .any(|name| name == MARK)
+}
+
+/// Preloads the library and puts its folder first. Either alone loses with some client.
+pub fn inject(command: &mut Command, library: &Path) -> Result<()> {
+    let library = std::path::absolute(library)?;
+    let bytes = library.as_os_str().as_bytes();
+    ensure!(
+        !bytes.iter().any(|byte| b":;$".contains(byte)),
+        "the dynamic loader cannot take {}: move it to a path without ':', ';' or '$'",
+        shown(&library)
+    );
+    // LD_PRELOAD cannot hold a space, but finds a bare name through LD_LIBRARY_PATH.
+    let preload = match library.file_name() {
+        Some(name) if bytes.contains(&b' ') => Path::new(name),
+        _ => &library,
+    };
+    let folder = library.parent().unwrap_or(&library);
+    for (variable, first) in [("LD_PRELOAD", preload), ("LD_LIBRARY_PATH", folder)] {
+        let mut value = OsString::from(first);
+        // An empty entry would mean the current folder.
+        if let Some(rest) = std::env::var_os(variable).filter(|rest| !rest.is_empty()) {
+            value.push(":");
+            value.push(rest);
+        }
+        command.env(variable, value);
+    }
+    Ok(())
+}

@@ -1,0 +1,227 @@
+//! `gpudio run`: any program, on our libcufile.
+
+pub mod library;
+mod supervise;
+
+use std::ffi::OsString;
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use gpudio::stats::{self, ProcessStats, Snapshot};
+use serde::Serialize;
+use tempfile::TempDir;
+
+use crate::exit::Status;
+use crate::host::has_nvidia_fs;
+use crate::host::mounts::Mount;
+use crate::host::sysroot::Node;
+use crate::output::table::Table;
+use crate::output::{self, Format, Page, Report, listed, printable, routes, shown, units, warn};
+
+/// As with `env` and `timeout`.
+const OWN_FAILURE: Status = Status(125);
+const CANNOT_RUN: Status = Status(126);
+const NOT_FOUND: Status = Status(127);
+
+/// Run a program on gpudio's libcufile instead of NVIDIA's
+///
+/// The exit status is the program's, or 128 plus the signal that ended it. It is 125 if gpudio
+/// itself fails, 126 if the program cannot be run, and 127 if it is not found.
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  gpudio run -- python train.py
+  gpudio run --report -- torchrun --nproc-per-node 8 train.py")]
+pub struct Args {
+    /// At exit, print on standard error the bytes per route and each reason for a fallback, child
+    /// processes included
+    #[arg(long)]
+    report: bool,
+    /// At exit, write that report to a file, as JSON
+    #[arg(long, value_name = "FILE")]
+    report_json: Option<PathBuf>,
+    /// Use this libcufile.so.0 of gpudio's, not the one installed with this command
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    total: Snapshot,
+    processes: Vec<ProcessStats>,
+}
+
+pub fn run(args: &Args, format: Format) -> Result<Status> {
+    let own_failure = |error: anyhow::Error| OWN_FAILURE.because(format!("{error:#}"));
+    let mut command = prepare(args).map_err(own_failure)?;
+    let not_started = |error: io::Error| {
+        let status = if error.kind() == io::ErrorKind::NotFound {
+            NOT_FOUND
+        } else {
+            CANNOT_RUN
+        };
+        status.because(format!("cannot run {}: {error}", shown(&args.command[0])))
+    };
+    if !args.report && args.report_json.is_none() {
+        return Err(not_started(command.exec()));
+    }
+    // A report that cannot be written should fail now, not after hours of training.
+    let create = |path| File::create(path).with_context(|| format!("cannot write {}", shown(path)));
+    let json_file = args
+        .report_json
+        .as_ref()
+        .map(create)
+        .transpose()
+        .map_err(own_failure)?;
+    let (folder, _parent) = report_folder()
+        .context("cannot create a folder for the counters")
+        .map_err(own_failure)?;
+    command.env(stats::REPORT_DIR_VARIABLE, folder.path());
+    let ended = supervise::run(&mut command).map_err(not_started)?;
+    let status = Status(
+        ended
+            .code()
+            .or(ended.signal().map(|signal| 128 + signal))
+            .unwrap_or(125) as u8,
+    );
+
+    let report = || -> Result<()> {
+        let processes = stats::read_dir(folder.path())?;
+        let mut total = Snapshot::default();
+        processes.iter().for_each(|process| total += &process.stats);
+        let summary = Summary { total, processes };
+        if args.report {
+            output::eprint(&format.render(&summary)?);
+        }
+        if let Some(mut file) = json_file {
+            file.write_all(Format::Json.render(&summary)?.as_bytes())?;
+        }
+        Ok(())
+    };
+    match report() {
+        Ok(()) => Ok(status),
+        Err(error) if status == Status::DONE => Err(own_failure(error.context("cannot report"))),
+        Err(error) => Err(status.because(format!("cannot report: {error:#}"))),
+    }
+}
+
+fn prepare(args: &Args) -> Result<Command> {
+    let library = args.library.clone().map_or_else(library::find, Ok)?;
+    ensure!(
+        library::is_ours(&library),
+        "{} is not gpudio's libcufile",
+        shown(&library)
+    );
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    library::inject(&mut command, &library)?;
+    // The library may print nothing, so this is the place to say why it will not open.
+    if let Err(error) = gpudio::settings::Settings::load() {
+        warn(format!(
+            "cuFile will fail to open: {}",
+            printable(&error.to_string())
+        ));
+    }
+    if let Some(warning) = nvidia_fs_warning(&Node::live()) {
+        warn(warning);
+    }
+    Ok(command)
+}
+
+fn nvidia_fs_warning(root: &Node) -> Option<String> {
+    has_nvidia_fs(root).then(|| {
+        let named = |mount: Mount| {
+            Some(format!(
+                "{} ({})",
+                shown(&mount.point),
+                mount.parallel_name()?
+            ))
+        };
+        let mounts = listed(Mount::all(root).into_iter().filter_map(named));
+        format!(
+            "NVIDIA's nvidia-fs is loaded, and this program will not use it. Files on {} lose its \
+             direct path, and go through host memory",
+            if mounts.is_empty() {
+                "Lustre, BeeGFS, GPFS, Weka and NFS"
+            } else {
+                &mounts
+            }
+        )
+    })
+}
+
+/// A folder that a child can write to even after changing user, and that nobody else can find.
+fn report_folder() -> io::Result<(TempDir, TempDir)> {
+    let parent = tempfile::Builder::new().prefix("gpudio-").tempdir()?;
+    let folder = tempfile::Builder::new()
+        .rand_bytes(20)
+        .tempdir_in(&parent)?;
+    std::fs::set_permissions(&parent, Permissions::from_mode(0o711))?;
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o1733))?;
+    Ok((folder, parent))
+}
+
+impl Report for Summary {
+    fn render(&self, page: &mut Page) {
+        if self.processes.is_empty() {
+            return page.hanging(
+                "gpudio: ",
+                "no I/O went through cuFile. `gpudio check` lists the clients that skip it here.",
+            );
+        }
+        page.heading(format_args!(
+            "gpudio: cuFile I/O of {}",
+            units::count(self.processes.len(), "process")
+        ));
+        routes::render(page, &self.total, None);
+        if self.processes.len() > 1 {
+            let mut table = Table::new([">pid", "command", ">bytes", "routes"]);
+            for ProcessStats {
+                pid,
+                command,
+                stats,
+                ..
+            } in &self.processes
+            {
+                let bytes = routes::rows(stats).map(|(_, _, count)| count.bytes).sum();
+                table.row([
+                    pid.to_string(),
+                    printable(command),
+                    units::size(bytes),
+                    routes::names(stats),
+                ]);
+            }
+            page.gap();
+            page.table(2, &table);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_warning_names_the_mounts_that_lose_their_direct_path() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Node::at(folder.path());
+        std::fs::create_dir_all(root.join("proc/self").path()).unwrap();
+        let table = "40 1 0:50 / /scratch rw - lustre 10.0.0.1@o2ib:/fs rw\n";
+        std::fs::write(root.join("proc/self/mountinfo").path(), table).unwrap();
+        assert_eq!(nvidia_fs_warning(&root), None);
+        std::fs::create_dir_all(root.join("sys/module/nvidia_fs").path()).unwrap();
+        assert!(
+            nvidia_fs_warning(&root)
+                .unwrap()
+                .contains("/scratch (Lustre) lose")
+        );
+    }
+}

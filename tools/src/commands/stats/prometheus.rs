@@ -1,0 +1,125 @@
+//! The counters in Prometheus's text format.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use gpudio::Direction;
+
+use super::{Sample, directions};
+
+/// Each metric's name after `gpudio_`, and its help text.
+type Metric = (&'static str, &'static str);
+
+const LOADED: Metric = ("module_loaded", "Whether gpudio.ko is loaded.");
+const BYTES: Metric = ("module_bytes_total", "Bytes moved peer to peer.");
+const REQUESTS: Metric = ("module_requests_total", "Requests that reached the disk.");
+const ERRORS: Metric = ("module_errors_total", "Requests that failed.");
+const SECONDS: Metric = (
+    "module_request_seconds_total",
+    "The sum of the requests' latencies.",
+);
+const IN_FLIGHT: Metric = ("module_requests_in_flight", "Requests at the disk now.");
+const BAR: Metric = ("module_bar_bytes", "The size of the GPU's largest BAR.");
+const PAGES: Metric = ("module_pages_bytes", "BAR memory that has page structures.");
+const REGISTERED: Metric = ("module_registered_bytes", "GPU memory registered now.");
+const REFUSALS: Metric = ("module_refusals_total", "Refusals, by reason.");
+const PROCESS_BYTES: Metric = ("process_bytes_total", "Bytes moved by a process, by route.");
+const PROCESS_REQUESTS: Metric = ("process_requests_total", "Requests of a process, by route.");
+const PROCESS_ERRORS: Metric = ("process_errors_total", "Requests of a process that failed.");
+const FALLBACK_BYTES: Metric = (
+    "process_fallback_bytes_total",
+    "Bytes that did not go direct, by reason.",
+);
+
+/// The lines of each metric, which the format wants together.
+#[derive(Default)]
+struct Families(BTreeMap<Metric, String>);
+
+impl Families {
+    fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: impl Display) {
+        let pair = |(name, text): &(&str, &str)| {
+            let text = text
+                .replace('\\', r"\\")
+                .replace('"', "\\\"")
+                .replace('\n', r"\n");
+            format!("{name}=\"{text}\"")
+        };
+        let labels = match labels.iter().map(pair).collect::<Vec<_>>().join(",") {
+            none if none.is_empty() => none,
+            some => format!("{{{some}}}"),
+        };
+        *self.0.entry(metric).or_default() += &format!("gpudio_{}{labels} {value}\n", metric.0);
+    }
+
+    fn text(self) -> String {
+        let family = |((name, help), lines): (Metric, String)| {
+            let kind = if name.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            };
+            format!("# HELP gpudio_{name} {help}\n# TYPE gpudio_{name} {kind}\n{lines}")
+        };
+        self.0.into_iter().map(family).collect()
+    }
+}
+
+pub(super) fn text(sample: &Sample) -> String {
+    let mut out = Families::default();
+    out.add(LOADED, &[], u8::from(sample.module.is_some()));
+    for gpu in sample.module.iter().flat_map(|module| &module.gpus) {
+        let address = gpu.address.to_string();
+        let own = ("gpu", address.as_str());
+        for (direction, traffic) in directions(&gpu.counters) {
+            let labels = [own, ("direction", direction.name())];
+            out.add(BYTES, &labels, traffic.bytes);
+            out.add(REQUESTS, &labels, traffic.ops);
+            out.add(ERRORS, &labels, traffic.errors);
+            out.add(SECONDS, &labels, traffic.time_ns as f64 / 1e9);
+        }
+        out.add(IN_FLIGHT, &[own], gpu.counters.in_flight);
+        out.add(BAR, &[own], gpu.bar_bytes);
+        out.add(PAGES, &[own], gpu.pages_bytes);
+        out.add(REGISTERED, &[own], gpu.registered_bytes);
+    }
+    for (reason, count) in sample.module.iter().flat_map(|module| &module.refusals) {
+        out.add(REFUSALS, &[("reason", reason)], count);
+    }
+    for process in &sample.processes {
+        let pid = process.pid.to_string();
+        let (pid, command) = (("pid", pid.as_str()), ("command", process.command.as_str()));
+        for direction in Direction::ALL {
+            let (traffic, way) = (
+                process.stats.traffic(direction),
+                ("direction", direction.name()),
+            );
+            out.add(PROCESS_ERRORS, &[pid, command, way], traffic.errors);
+            for (route, count) in &traffic.routes {
+                let labels = [pid, command, way, ("route", route.name())];
+                out.add(PROCESS_BYTES, &labels, count.bytes);
+                out.add(PROCESS_REQUESTS, &labels, count.operations);
+            }
+        }
+        for (reason, count) in &process.stats.reasons {
+            out.add(
+                FALLBACK_BYTES,
+                &[pid, command, ("reason", reason.name())],
+                count.bytes,
+            );
+        }
+    }
+    out.text()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_name_cannot_forge_a_line() {
+        let mut out = Families::default();
+        out.add(PROCESS_ERRORS, &[("command", "a\"} 1\n\\")], 2);
+        let last = r#"gpudio_process_errors_total{command="a\"} 1\n\\"} 2"#;
+        assert_eq!(out.text().lines().skip(2).collect::<Vec<_>>(), [last]);
+    }
+}

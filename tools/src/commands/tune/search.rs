@@ -1,0 +1,191 @@
+//! The search for better settings: one setting at a time, each win confirmed before it is kept.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use gpudio::Route;
+use gpudio::settings::{MountTuning, Prefer, Settings};
+
+use super::rig::{Load, Rig};
+use crate::output::units::{GIB, KIB, MIB, per};
+
+/// Smaller gains are within the noise of such short runs.
+pub const WORTHWHILE: f64 = 1.05;
+/// A threshold that no request reaches.
+const NEVER: u64 = 1024 * GIB;
+
+pub struct Search<'a> {
+    pub rig: &'a Rig,
+    pub base: &'a Settings,
+    pub best: MountTuning,
+    pub deadline: Instant,
+    /// The time ran out before every candidate had been tried.
+    pub cut_short: bool,
+    /// Loads at which a threshold has moved, to show its gain.
+    pub telling: Vec<Load>,
+}
+
+/// `base`, with this tuning in place of the mount's own.
+pub fn with_tuning(base: &Settings, tuning: &MountTuning) -> Settings {
+    let mut settings = base.clone();
+    settings.mounts.retain(|mount| mount.path != tuning.path);
+    settings.mounts.push(tuning.clone());
+    settings
+}
+
+/// The geometric mean.
+pub fn mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+}
+
+impl Search<'_> {
+    pub fn main_loads(rig: &Rig) -> [Load; 3] {
+        let batches = Load {
+            batched: true,
+            ..Load::sequential(false, 64 * KIB)
+        };
+        [
+            Load::sequential(true, rig.large()),
+            Load::sequential(false, rig.large()),
+            batches,
+        ]
+    }
+
+    /// Calls `step` after each of its five parts.
+    pub fn run(&mut self, step: impl Fn()) -> Result<()> {
+        let loads = Search::main_loads(self.rig);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = [32, 16, 8, 4, 2, 1]
+            .into_iter()
+            .filter(|&threads| threads <= 2 * cores);
+        self.choose(threads, |tuning| &mut tuning.threads, &loads[..2])?;
+        step();
+        let chunks = [512 * KIB, MIB, 2 * MIB, 256 * KIB, 4 * MIB];
+        self.choose(chunks, |tuning| &mut tuning.chunk_size, &loads[..2])?;
+        step();
+        self.choose(
+            [8, 32, 128, 512],
+            |tuning| &mut tuning.queue_depth,
+            &loads[1..],
+        )?;
+        step();
+        // Someone who prefers a low CPU cost wants `mapped` even where it is slower.
+        if self.base.prefer == Prefer::Speed {
+            let current = self.best.mapped_min.unwrap_or(self.base.mapped_min);
+            let sizes = [256 * MIB, 64 * MIB, 16 * MIB, 4 * MIB, MIB];
+            let found = self.threshold(Route::Mapped, &sizes, current)?;
+            self.best.mapped_min = found.or(self.best.mapped_min);
+            step();
+            let current = self.best.direct_min.unwrap_or(self.base.direct_min);
+            let sizes = [16 * MIB, MIB, 128 * KIB, 16 * KIB, 4 * KIB];
+            let found = self.threshold(Route::Direct, &sizes, current)?;
+            self.best.direct_min = found.or(self.best.direct_min);
+            step();
+        }
+        Ok(())
+    }
+
+    fn has_time(&mut self) -> bool {
+        self.cut_short |= Instant::now() >= self.deadline;
+        !self.cut_short
+    }
+
+    fn choose<T>(
+        &mut self,
+        candidates: impl IntoIterator<Item = T>,
+        setting: fn(&mut MountTuning) -> &mut Option<T>,
+        loads: &[Load],
+    ) -> Result<()> {
+        let (rig, base) = (self.rig, self.base);
+        let score = |tuning: &MountTuning| {
+            anyhow::Ok(mean(&rig.speeds(&with_tuning(base, tuning), loads)?))
+        };
+        let mut scored = Vec::new();
+        for value in candidates {
+            let mut tuning = self.best.clone();
+            *setting(&mut tuning) = Some(value);
+            if self.has_time() {
+                scored.push((score(&tuning)?, tuning));
+            }
+        }
+        // The best of several noisy runs flatters itself, so it must win two more.
+        if let Some((_, winner)) = scored.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)) {
+            for _ in 0..2 {
+                if !self.has_time() || score(&self.best)? * WORTHWHILE > score(&winner)? {
+                    return Ok(());
+                }
+            }
+            self.best = winner;
+        }
+        Ok(())
+    }
+
+    /// The request size from which `route` beats `staged`, if that clearly is not `current`.
+    /// `sizes` go from large to small.
+    fn threshold(&mut self, route: Route, sizes: &[u64], current: u64) -> Result<Option<u64>> {
+        let (rig, settings) = (self.rig, with_tuning(self.base, &self.best));
+        let load = |size| Load::sequential(route == Route::Mapped, size);
+        let mut ratios = Vec::new();
+        for &size in sizes.iter().filter(|&&size| size <= rig.large()) {
+            if !self.has_time() {
+                return Ok(None);
+            }
+            let Some(own) = rig.speed_by(&settings, route, load(size))? else {
+                return Ok(None);
+            };
+            let staged = rig.speed_by(&settings, Route::Staged, load(size))?;
+            ratios.push((size, per(own, staged.unwrap_or(own))));
+        }
+        let Some((threshold, telling)) = better_threshold(&ratios, current) else {
+            return Ok(None);
+        };
+        self.telling.push(load(telling));
+        Ok(Some(threshold))
+    }
+}
+
+/// From a route's speed relative to `staged` by request size, largest first: the threshold that
+/// gains the most over `current`, and the size at which it gains the most.
+fn better_threshold(ratios: &[(u64, f64)], current: u64) -> Option<(u64, u64)> {
+    let gains = |threshold: u64| {
+        ratios.iter().map(move |&(size, ratio)| {
+            let speed = |threshold| if size >= threshold { ratio } else { 1.0 };
+            (size, speed(threshold) / speed(current))
+        })
+    };
+    // The faster route also costs less CPU, so `staged` must win twice as clearly.
+    let worth = |threshold: u64| -> f64 {
+        let margin = if threshold > current {
+            WORTHWHILE.powi(2)
+        } else {
+            WORTHWHILE
+        };
+        gains(threshold)
+            .filter(|(_, gain)| *gain != 1.0)
+            .map(|(_, gain)| gain / margin)
+            .product()
+    };
+    let candidates = ratios.iter().map(|(size, _)| *size).chain([NEVER]);
+    let best = candidates
+        .filter(|&t| worth(t) > 1.0)
+        .max_by(|a, b| worth(*a).total_cmp(&worth(*b)))?;
+    Some((best, gains(best).max_by(|a, b| a.1.total_cmp(&b.1))?.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_threshold_moves_only_for_a_clear_gain() {
+        let ratios = [(64, 2.0), (16, 1.5), (4, 1.02), (1, 0.5)];
+        assert_eq!(better_threshold(&ratios, 32), Some((16, 16)));
+        assert_eq!(better_threshold(&ratios, 16), None);
+        assert_eq!(better_threshold(&ratios, 0), Some((4, 1)));
+        assert_eq!(
+            better_threshold(&[(64, 0.5), (16, 0.4)], 32),
+            Some((NEVER, 64))
+        );
+        assert_eq!(better_threshold(&[(64, 0.95), (16, 0.4)], 32), None);
+    }
+}

@@ -1,0 +1,244 @@
+//! The layers of a block device, from a partition or an array down to its drives.
+
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+
+use anyhow::{Context, Result, ensure};
+use gpudio::kernel::DeviceNumber;
+use serde::Serialize;
+
+use super::pci;
+use super::sysroot::Node;
+
+pub const SECTOR: u64 = 512;
+/// Layers below this depth are not followed: a copied tree may hold a loop.
+const MAX_DEPTH: usize = 16;
+
+/// Parses `259:0`.
+pub fn device_number(text: &str) -> Option<DeviceNumber> {
+    let (major, minor) = text.split_once(':')?;
+    Some(DeviceNumber {
+        major: major.parse().ok()?,
+        minor: minor.parse().ok()?,
+    })
+}
+
+/// The number of a block device, or of the device that holds any other file.
+pub fn volume_number(metadata: &Metadata) -> DeviceNumber {
+    DeviceNumber::from_raw(if metadata.file_type().is_block_device() {
+        metadata.rdev()
+    } else {
+        metadata.dev()
+    })
+}
+
+/// One way to an NVMe namespace.
+#[derive(Clone, Debug, Serialize)]
+pub struct Controller {
+    pub name: String,
+    /// `pcie`, `rdma`, `tcp`, `fc` or `loop`.
+    pub transport: String,
+    pub pci_address: Option<String>,
+    /// The block device, hidden on a multipath drive, that counts this controller's I/O.
+    #[serde(skip)]
+    pub path: Node,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Kind {
+    Partition,
+    Md {
+        level: String,
+    },
+    /// `purpose` is who made it, in lower case: `lvm`, `crypt`, `mpath`, or empty.
+    Dm {
+        dm_name: String,
+        purpose: String,
+    },
+    Nvme {
+        controllers: Vec<Controller>,
+    },
+    Other {
+        driver: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Block {
+    pub name: String,
+    pub number: DeviceNumber,
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub kind: Kind,
+    /// The devices directly below.
+    pub lower: Vec<Block>,
+    #[serde(skip)]
+    pub node: Node,
+}
+
+impl Block {
+    pub fn numbered(root: &Node, number: DeviceNumber) -> Option<Block> {
+        Block::read(&root.join(format!("sys/dev/block/{number}")), 0)
+    }
+
+    pub fn named(root: &Node, name: &str) -> Option<Block> {
+        Block::read(&root.join("sys/class/block").join(name), 0)
+    }
+
+    fn read(link: &Node, depth: usize) -> Option<Block> {
+        let node = link.resolved().filter(|_| depth < MAX_DEPTH)?;
+        let (kind, below) = if node.has("partition") {
+            (Kind::Partition, vec![node.join("..")])
+        } else {
+            (Kind::of_disk(&node), node.list("slaves"))
+        };
+        let lower = below.iter().map(|link| Block::read(link, depth + 1));
+        Some(Block {
+            name: node.name(),
+            number: device_number(&node.text("dev")?)?,
+            bytes: node.number::<u64>("size")?.saturating_mul(SECTOR),
+            kind,
+            lower: lower.collect::<Option<_>>()?,
+            node,
+        })
+    }
+
+    /// Opens the device for reading, past the page cache.
+    pub fn open(&self) -> Result<File> {
+        let path = format!("/dev/{}", self.name);
+        let file = (File::options().read(true).custom_flags(libc::O_DIRECT))
+            .open(&path)
+            .with_context(|| format!("cannot open {path}"))?;
+        let number = self.number;
+        ensure!(
+            volume_number(&file.metadata()?) == number,
+            "{path} is not device {number}"
+        );
+        Ok(file)
+    }
+
+    /// This device and all below it, top first, each with its depth.
+    pub fn layers(&self) -> Vec<(usize, &Block)> {
+        let below = self.lower.iter().flat_map(Block::layers);
+        let mut layers = vec![(0, self)];
+        layers.extend(below.map(|(depth, block)| (depth + 1, block)));
+        layers
+    }
+
+    /// The drives at the bottom, each once.
+    pub fn legs(&self) -> Vec<&Block> {
+        let mut legs: Vec<&Block> = Vec::new();
+        for (_, block) in self.layers() {
+            if block.lower.is_empty() && legs.iter().all(|leg| leg.number != block.number) {
+                legs.push(block);
+            }
+        }
+        legs
+    }
+
+    /// The controllers of all NVMe drives at or below this device.
+    pub fn controllers(&self) -> Vec<&Controller> {
+        let legs = self.legs().into_iter();
+        legs.flat_map(|leg| match &leg.kind {
+            Kind::Nvme { controllers } => controllers.as_slice(),
+            _ => &[],
+        })
+        .collect()
+    }
+
+    /// Whether some layer keeps several copies of the data.
+    pub fn is_mirrored(&self) -> bool {
+        self.layers().iter().any(|(_, block)| {
+            matches!(&block.kind, Kind::Md { level } if level == "raid1" || level == "raid10")
+        })
+    }
+
+    pub fn uses_device_mapper(&self) -> bool {
+        let layers = self.layers();
+        (layers.iter()).any(|(_, block)| matches!(block.kind, Kind::Dm { .. }))
+    }
+
+    pub fn uses_fabrics(&self) -> bool {
+        self.controllers().iter().any(|c| c.transport != "pcie")
+    }
+
+    /// What this one layer is, in a few words.
+    pub fn describe(&self) -> String {
+        match &self.kind {
+            Kind::Partition => "partition".into(),
+            Kind::Md { level } => format!("md {level}"),
+            Kind::Dm { dm_name, purpose } => match purpose.as_str() {
+                "lvm" => format!("LVM volume {dm_name}"),
+                "" => format!("device-mapper {dm_name}"),
+                purpose => format!("dm-{purpose} {dm_name}"),
+            },
+            Kind::Nvme { controllers } => {
+                let way = match controllers.first().map(|c| c.transport.as_str()) {
+                    Some("pcie") | None => "NVMe".into(),
+                    Some(transport) => format!("NVMe over {}", transport.to_uppercase()),
+                };
+                match controllers.len() {
+                    1 => way,
+                    paths => format!("{way}, {paths} paths"),
+                }
+            }
+            Kind::Other { driver } => format!("{driver} disk"),
+        }
+    }
+}
+
+impl Kind {
+    fn of_disk(node: &Node) -> Kind {
+        let name = node.name();
+        if let Some(level) = node.label("md/level") {
+            Kind::Md { level }
+        } else if let Some(dm_name) = node.label("dm/name") {
+            let uuid = node.label("dm/uuid").unwrap_or_default();
+            let prefix = uuid.split_once('-').map_or("", |(prefix, _)| prefix);
+            let purpose = prefix.to_lowercase();
+            Kind::Dm { dm_name, purpose }
+        } else if name.starts_with("nvme") {
+            let controllers = paths(node).into_iter().filter_map(controller).collect();
+            Kind::Nvme { controllers }
+        } else {
+            let known = [("vd", "virtio"), ("sd", "SCSI or SATA"), ("xvd", "Xen")];
+            let driver = match known.iter().find(|(prefix, _)| name.starts_with(prefix)) {
+                Some((_, driver)) => driver,
+                None => name.trim_end_matches(|c: char| c.is_ascii_digit()),
+            };
+            Kind::Other {
+                driver: driver.into(),
+            }
+        }
+    }
+}
+
+/// The per-controller block devices of a namespace: itself, unless it is a multipath head.
+fn paths(node: &Node) -> Vec<Node> {
+    if node.has("device/transport") {
+        return vec![node.clone()];
+    }
+    // The head nvme0n1 hangs from its subsystem, whose controllers hold nvme0c0n1, nvme0c1n1...
+    let name = node.name();
+    let Some((subsystem, namespace)) = name.rsplit_once('n') else {
+        return Vec::new();
+    };
+    let (prefix, suffix) = (format!("{subsystem}c"), format!("n{namespace}"));
+    let controllers = node.list("device").into_iter();
+    controllers
+        .filter(|controller| controller.has("transport"))
+        .flat_map(|controller| controller.list(""))
+        .filter(|path| path.name().starts_with(&prefix) && path.name().ends_with(&suffix))
+        .collect()
+}
+
+fn controller(path: Node) -> Option<Controller> {
+    let node = path.join("device").resolved()?;
+    Some(Controller {
+        name: node.name(),
+        transport: node.label("transport")?,
+        pci_address: pci::owner(&node),
+        path,
+    })
+}

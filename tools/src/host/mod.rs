@@ -1,0 +1,101 @@
+//! A model of the host, read from sysfs and procfs without privilege.
+
+pub mod block;
+pub mod machine;
+pub mod mounts;
+mod obstacle;
+pub mod pairing;
+pub mod pci;
+pub mod sysroot;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::exit::Status;
+use crate::output::shown;
+use machine::Machine;
+use mounts::Mount;
+use pci::{Bus, Device, Role};
+use sysroot::Node;
+
+/// The flag of the commands that can inspect a copy of another host.
+#[derive(clap::Args, Debug, Default)]
+pub struct Source {
+    /// Inspect a copy of a host's sys, proc, boot and etc folders instead of this host
+    #[arg(long, value_name = "DIR")]
+    pub sysroot: Option<PathBuf>,
+}
+
+impl Source {
+    pub fn read(&self) -> Result<Host> {
+        match &self.sysroot {
+            None => Ok(Host::live()),
+            Some(folder) if folder.is_dir() => Ok(Host::read(Node::at(folder))),
+            Some(other) => Err(Status::USAGE.because(format!("{} is not a folder", shown(other)))),
+        }
+    }
+}
+
+pub struct Host {
+    pub root: Node,
+    pub machine: Machine,
+    pub pci: Bus,
+    pub mounts: Vec<Mount>,
+    /// The PCI addresses of the GPUs that CUDA offers, in its order.
+    cuda_order: Vec<String>,
+}
+
+impl Host {
+    /// This host, with the GPUs that CUDA offers if it is there.
+    pub fn live() -> Host {
+        let mut host = Host::read(Node::live());
+        for (address, model) in crate::gpu::addresses_and_models() {
+            host.pci.mark_gpu(&address, &model);
+            host.cuda_order.push(address);
+        }
+        host
+    }
+
+    fn read(root: Node) -> Host {
+        Host {
+            machine: Machine::read(&root),
+            pci: Bus::read(&root),
+            mounts: Mount::all(&root),
+            cuda_order: Vec::new(),
+            root,
+        }
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = &Device> {
+        self.pci.with_role(Role::Gpu)
+    }
+
+    /// `GPU3`, numbered as CUDA does or, without CUDA, by address. A GPU that CUDA hides from this
+    /// process goes by its address.
+    pub fn gpu_name(&self, gpu: &Device) -> String {
+        let number = if self.cuda_order.is_empty() {
+            self.gpus().position(|other| other.address == gpu.address)
+        } else {
+            self.cuda_order.iter().position(|own| *own == gpu.address)
+        };
+        number.map_or(gpu.address.clone(), |number| format!("GPU{number}"))
+    }
+}
+
+/// Whether NVIDIA's own GPUDirect Storage module is loaded.
+pub fn has_nvidia_fs(root: &Node) -> bool {
+    root.has("sys/module/nvidia_fs") || root.has("proc/driver/nvidia-fs")
+}
+
+pub const WRITE_COMBINING_RISK: &str = "NVIDIA's driver maps the GPU's BAR write-combined. That can \
+    make registration fail, and once the module has given the BAR pages, other programs' \
+    write-combined mappings of it (GDRCopy) can be slow or refused until the driver is reloaded";
+pub const WRITE_COMBINING_FIX: &str = "test such programs after enabling. If registration fails, load \
+    the driver with `NVreg_RegistryDwords=RmForceDisableIomapWC=1`";
+
+/// Whether NVIDIA's driver is loaded, and has not been told to leave write combining off.
+pub fn maps_bar_write_combined(root: &Node) -> bool {
+    let parameters = root.text("proc/driver/nvidia/params");
+    parameters.is_some_and(|text| !text.contains("RmForceDisableIomapWC=1"))
+}

@@ -1,0 +1,87 @@
+//! What keeps a layer of storage from going peer to peer, as far as sysfs can tell.
+//!
+//! The module's own verdict comes first wherever it can be had. This answers for hosts that have
+//! no module, and for mounts on which no file may be opened.
+
+use gpudio::Reason;
+use gpudio::kernel::Refusal;
+
+use super::Host;
+use super::block::{Block, Kind};
+use super::mounts::Mount;
+use super::pairing::Path;
+use super::pci::Device;
+
+impl Host {
+    pub fn file_system_obstacle(&self, mount: &Mount) -> Option<Reason> {
+        // The mount table leaves out options that are the file system's own defaults.
+        let journals_data = || {
+            let options = |volume: Block| {
+                self.root
+                    .text(&format!("proc/fs/ext4/{}/options", volume.name))
+            };
+            let options = mount.volume(&self.root).and_then(options);
+            mount.has_option("data=journal") || options.is_some_and(|o| o.contains("data=journal"))
+        };
+        let refusal = match mount.kind.as_str() {
+            "ext4" | "xfs" if mount.has_option("dax") || mount.has_option("dax=always") => {
+                Refusal::Dax
+            }
+            "ext4" if journals_data() => Refusal::DataJournal,
+            "ext4" | "xfs" => return None,
+            "tmpfs" | "ramfs" | "hugetlbfs" | "rootfs" => return Some(Reason::InMemory),
+            "lustre" => return Some(Reason::Lustre),
+            "beegfs" => return Some(Reason::BeeGfs),
+            "gpfs" => return Some(Reason::Gpfs),
+            "wekafs" => return Some(Reason::Weka),
+            "btrfs" => Refusal::Btrfs,
+            "nfs" | "nfs4" => Refusal::Nfs,
+            "overlay" => Refusal::Overlayfs,
+            kind if kind.starts_with("fuse") || kind == "virtiofs" => Refusal::Fuse,
+            _ => Refusal::Filesystem,
+        };
+        Some(refusal.into())
+    }
+
+    /// The obstacle in this one layer, whatever lies below it.
+    pub fn layer_obstacle(&self, block: &Block) -> Option<Refusal> {
+        match &block.kind {
+            Kind::Partition => None,
+            Kind::Md { level } => match level.as_str() {
+                "raid0" | "raid1" | "raid10" => None,
+                "raid4" | "raid5" | "raid6" => Some(Refusal::ParityRaid),
+                _ => Some(Refusal::DeviceNoP2p),
+            },
+            // Only root can read the table, so a device of no known purpose gets the benefit of the doubt.
+            Kind::Dm { purpose, .. } => {
+                let plain = matches!(purpose.as_str(), "" | "lvm") || purpose.starts_with("part");
+                (!plain).then_some(Refusal::MapperTarget)
+            }
+            Kind::Nvme { controllers } => {
+                let has_adapter = self.pci.with_role(super::pci::Role::Rdma).next().is_some();
+                let takes_peers =
+                    |transport: &str| transport == "pcie" || transport == "rdma" && has_adapter;
+                (!controllers.iter().all(|c| takes_peers(&c.transport)))
+                    .then_some(Refusal::FabricNoP2p)
+            }
+            Kind::Other { driver } => Some(match driver.as_str() {
+                "loop" => Refusal::Loop,
+                "virtio" => Refusal::Virtio,
+                _ => Refusal::DeviceNoP2p,
+            }),
+        }
+    }
+
+    /// The first obstacle on the way down through a volume.
+    pub fn volume_obstacle(&self, volume: &Block) -> Option<Refusal> {
+        let mut layers = volume.layers().into_iter();
+        layers.find_map(|(_, block)| self.layer_obstacle(block))
+    }
+
+    /// The worst of the paths from a GPU to the PCIe drives of a volume.
+    pub fn worst_path(&self, gpu: &Device, volume: &Block) -> Option<Path> {
+        let controllers = volume.controllers().into_iter();
+        let drives = controllers.filter_map(|c| self.pci.get(c.pci_address.as_ref()?));
+        drives.map(|drive| self.path(gpu, drive)).max()
+    }
+}

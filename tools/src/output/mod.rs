@@ -1,0 +1,213 @@
+//! What the command prints: text for people, JSON for programs.
+
+pub mod progress;
+pub mod routes;
+pub mod table;
+pub mod units;
+
+use std::fmt::{self, Display};
+use std::io::Write;
+use std::path::Path;
+
+use anstyle::{AnsiColor, Style};
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// Prose is wrapped at this column, so that output pastes well into a report.
+const WIDTH: usize = 100;
+
+/// The result of a command, in both of its forms.
+pub trait Report: Serialize {
+    fn render(&self, page: &mut Page);
+}
+
+/// The form that the user asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+impl Format {
+    /// Prints a report on standard output.
+    pub fn print(self, report: &impl Report) -> Result<()> {
+        print(&self.render(report)?)
+    }
+
+    /// A report as text with colour codes, or as one line of JSON.
+    pub fn render(self, report: &impl Report) -> Result<String> {
+        match self {
+            Format::Json => Ok(serde_json::to_string(report)? + "\n"),
+            Format::Text => {
+                let mut page = Page::default();
+                report.render(&mut page);
+                Ok(page.0)
+            }
+        }
+    }
+}
+
+/// Writes to standard output, without the colours unless that is a terminal.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = anstream::stdout().lock();
+    out.write_all(text.as_bytes())
+        .and_then(|()| out.flush())
+        .context("cannot write to standard output")
+}
+
+/// Writes to standard error. There is nowhere to report a failure of that.
+pub fn eprint(text: &str) {
+    let _ = anstream::stderr().write_all(text.as_bytes());
+}
+
+pub fn warn(message: impl Display) {
+    eprint(&format!("gpudio: {} {message}\n", caution("warning:")));
+}
+
+/// Lines of text under construction.
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    pub fn into_text(self) -> String {
+        self.0
+    }
+
+    pub fn line(&mut self, text: impl Display) {
+        self.0 += text.to_string().trim_end();
+        self.0.push('\n');
+    }
+
+    /// An empty line, unless the page starts here or has one already.
+    pub fn gap(&mut self) {
+        if !self.0.is_empty() && !self.0.ends_with("\n\n") {
+            self.0.push('\n');
+        }
+    }
+
+    pub fn heading(&mut self, text: impl Display) {
+        self.gap();
+        self.line(strong(text));
+    }
+
+    /// Prose after `lead`, wrapped and indented to where `lead` ends.
+    pub fn hanging(&mut self, lead: &str, text: &str) {
+        let indent = width(lead);
+        let mut line = lead.to_owned();
+        let mut in_command = false;
+        // A `command` stays on one line, so that it can be copied.
+        for word in text.split(|c| {
+            in_command ^= c == '`';
+            c == ' ' && !in_command
+        }) {
+            if width(&line) > indent {
+                if width(&line) + 1 + width(word) > WIDTH {
+                    self.line(&line);
+                    line = " ".repeat(indent);
+                } else {
+                    line.push(' ');
+                }
+            }
+            line += word;
+        }
+        self.line(line);
+    }
+
+    pub fn table(&mut self, indent: usize, table: &table::Table) {
+        for line in table.lines() {
+            self.line(format_args!("{:indent$}{line}", ""));
+        }
+    }
+}
+
+/// The columns that text takes, colour codes aside.
+fn width(text: &str) -> usize {
+    anstream::adapter::strip_str(text)
+        .map(|part| part.chars().count())
+        .sum()
+}
+
+fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+pub fn strong(text: impl Display) -> String {
+    paint(Style::new().bold(), text)
+}
+
+pub fn good(text: impl Display) -> String {
+    paint(AnsiColor::Green.on_default(), text)
+}
+
+pub fn caution(text: impl Display) -> String {
+    paint(AnsiColor::Yellow.on_default(), text)
+}
+
+pub fn bad(text: impl Display) -> String {
+    paint(AnsiColor::Red.on_default().bold(), text)
+}
+
+/// Text from outside, with control characters escaped so that it cannot drive the terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// A path in a report: printable in text, and a string in JSON even when it is not UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+pub struct Shown(String);
+
+impl Shown {
+    /// The path as one word of a shell command.
+    pub fn quoted(&self) -> String {
+        let plain = |c: char| c.is_alphanumeric() || "/._-+:@".contains(c);
+        if self.0.chars().all(plain) {
+            self.0.clone()
+        } else {
+            format!("'{}'", printable(&self.0).replace('\'', r"'\''"))
+        }
+    }
+}
+
+pub fn shown(path: impl AsRef<Path>) -> Shown {
+    Shown(path.as_ref().to_string_lossy().into_owned())
+}
+
+impl Display for Shown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&printable(&self.0))
+    }
+}
+
+/// Items separated by commas.
+pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_drive_the_terminal_or_the_shell() {
+        assert_eq!(shown("a\x1b[2J\nb").to_string(), r"a\u{1b}[2J\nb");
+        assert_eq!(shown("/mnt/it's $x").quoted(), r"'/mnt/it'\''s $x'");
+        assert_eq!(shown("/mnt/nvme").quoted(), "/mnt/nvme");
+    }
+
+    #[test]
+    fn wrapping_keeps_commands_whole() {
+        let mut page = Page::default();
+        page.hanging("fix: ", &format!("{} `gpudio load` now", "x".repeat(86)));
+        assert!(page.0.ends_with("x\n     `gpudio load` now\n"));
+    }
+}

@@ -1,0 +1,171 @@
+//! Proof before trust: moves real data between a GPU and every drive of a volume, and compares.
+//!
+//! Reads come first, so a host that loses peer traffic is found before anything is written.
+//! Nothing is ever written outside a scratch file.
+
+mod dm;
+mod extents;
+mod layout;
+mod multipath;
+mod trial;
+mod window;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use gpudio::Reason;
+use gpudio::cuda::Gpu;
+use gpudio::kernel::{Module, PairFlags, Refusal, Verdict};
+
+use crate::datafile::DataFile;
+use crate::host::block::{Block, volume_number};
+use crate::host::mounts::Mount;
+use crate::host::sysroot::Node;
+use crate::output::shown;
+use crate::output::units::MIB;
+use layout::Layout;
+use multipath::RoundRobin;
+use trial::Trial;
+use window::Window;
+
+const MIN_BYTES: u64 = 2 * MIB;
+const MAX_BYTES: u64 = 256 * MIB;
+
+/// Why a proof did not pass.
+#[derive(Debug)]
+pub enum Setback {
+    /// The data cannot go peer to peer, and the module or the driver says so.
+    Refused(Reason),
+    /// Part of the volume cannot be reached by a proof, or must not be.
+    Unprovable(String),
+    /// The data was sent, and did not arrive.
+    Lost(String),
+    /// Something else went wrong, which says nothing about the pair.
+    Error(anyhow::Error),
+}
+
+impl From<Reason> for Setback {
+    fn from(reason: Reason) -> Setback {
+        Setback::Refused(reason)
+    }
+}
+
+impl From<anyhow::Error> for Setback {
+    fn from(error: anyhow::Error) -> Setback {
+        Setback::Error(error)
+    }
+}
+
+/// A proof that passed.
+pub struct Proof {
+    pub flags: PairFlags,
+    /// The module's fingerprint of the volume before the proof.
+    pub layout: u64,
+    pub legs: Vec<String>,
+    /// Why writes were not proved.
+    pub no_writes: Option<String>,
+}
+
+/// What is to be proved.
+pub struct Subject {
+    pub volume: Option<Block>,
+    /// A file of the volume to ask the module about.
+    probe: File,
+    /// Where scratch files go, or why there can be none.
+    folder: Result<PathBuf, &'static str>,
+}
+
+impl Subject {
+    /// The volume that holds `path`, or the block device that it is.
+    pub fn at(path: &Path) -> Result<Subject> {
+        let missing = || format!("cannot use {}", shown(path));
+        let path = path.canonicalize().with_context(missing)?;
+        let metadata = path.metadata().with_context(missing)?;
+        let volume = Block::numbered(&Node::live(), volume_number(&metadata));
+        let is_read_only = Mount::holding(&path).is_some_and(|mount| mount.has_option("ro"));
+        let (probe, folder) = match &volume {
+            _ if metadata.file_type().is_block_device() => (
+                File::open(&path).with_context(missing)?,
+                Err("a raw device is never written to"),
+            ),
+            Some(volume) if is_read_only => (volume.open()?, Err("the file system is read-only")),
+            _ => {
+                let folder = path.ancestors().find(|p| p.is_dir()).unwrap_or(&path);
+                let scratch = DataFile::scratch(folder)?.plain;
+                if metadata.is_file()
+                    && volume_number(&scratch.metadata()?) != volume_number(&metadata)
+                {
+                    return Err(anyhow!(
+                        "{} is mounted by itself: name a folder of its volume",
+                        shown(&path)
+                    ));
+                }
+                (scratch, Ok(folder.to_owned()))
+            }
+        };
+        Ok(Subject {
+            volume,
+            probe,
+            folder,
+        })
+    }
+
+    /// `allowed` holds the opt-ins that root has given.
+    pub fn prove(&self, module: &Module, gpu: &Gpu, allowed: PairFlags) -> Result<Proof, Setback> {
+        let address = gpu.pci_address().ok_or(Reason::from(Refusal::NoSuchGpu))?;
+        let module = module.trial();
+        let verdict =
+            (module.query(self.probe.as_fd(), address)).context("cannot ask the module")?;
+        let needs = admit(&verdict, allowed).map_err(Reason::from)?;
+        let volume = self
+            .volume
+            .as_ref()
+            .context("sysfs does not show the volume")?;
+        let layout = Layout::of(volume)?;
+        let len = (2 * layout.stripe_bytes()).clamp(MIN_BYTES, MAX_BYTES);
+        let mut trial = Trial {
+            window: Window::new(&module, gpu, address, len.next_multiple_of(MIB))?,
+            volume,
+            layout,
+        };
+        let _all_paths = RoundRobin::start(volume)?;
+        trial.read_drives(self.folder.is_ok())?;
+
+        let mirror_off = needs.mirror_writes && !allowed.mirror_writes;
+        let unwritten = match (&self.folder, verdict.write) {
+            (Err(why), _) => Some((*why).to_owned()),
+            (Ok(folder), Err(refusal)) => trial
+                .read_file(&DataFile::scratch(folder)?, 0)
+                .map(|()| Some(refusal.to_string()))?,
+            (Ok(folder), Ok(())) if mirror_off => trial
+                .read_file(&DataFile::scratch(folder)?, 0)
+                .map(|()| None)?,
+            (Ok(folder), Ok(())) => trial.write_everywhere(folder)?,
+        };
+        let mirror_note = || "writes to a mirror need --mirror-writes".to_owned();
+        Ok(Proof {
+            flags: PairFlags {
+                proved: true,
+                read_only: unwritten.is_some(),
+                mirror_writes: needs.mirror_writes && !mirror_off && unwritten.is_none(),
+                ..needs
+            },
+            layout: verdict.layout,
+            legs: verdict.legs().map(|leg| leg.name.clone()).collect(),
+            no_writes: unwritten.or_else(|| mirror_off.then(mirror_note)),
+        })
+    }
+}
+
+/// The opt-ins that the volume calls for, if it may be read with those that were given.
+fn admit(verdict: &Verdict, allowed: PairFlags) -> Result<PairFlags, Refusal> {
+    verdict.read?;
+    match verdict.opt_ins {
+        PairFlags { lvm: true, .. } if !allowed.lvm => Err(Refusal::LvmOff),
+        PairFlags { nvmeof: true, .. } if !allowed.nvmeof => Err(Refusal::NvmeofOff),
+        needs => Ok(needs),
+    }
+}

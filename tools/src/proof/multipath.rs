@@ -1,0 +1,58 @@
+//! Makes a multipath drive use all its paths, and tells which of them carried a transfer.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::host::block::{Block, Controller};
+use crate::output::{shown, warn};
+
+/// While it lives, the multipath drives of a volume take their paths in turn.
+pub struct RoundRobin(Vec<(PathBuf, String)>);
+
+impl RoundRobin {
+    pub fn start(volume: &Block) -> Result<RoundRobin> {
+        let mut changed = RoundRobin(Vec::new());
+        for drive in volume.legs().iter().filter(|d| d.controllers().len() > 1) {
+            let file = drive.node.path().join("device/iopolicy");
+            let failed = || format!("cannot make {} use all its paths", drive.name);
+            let policy = fs::read_to_string(&file).with_context(failed)?;
+            fs::write(&file, "round-robin").with_context(failed)?;
+            changed.0.push((file, policy));
+        }
+        Ok(changed)
+    }
+}
+
+impl Drop for RoundRobin {
+    fn drop(&mut self) {
+        // Backwards, because drives of one subsystem share the file.
+        for (file, policy) in self.0.iter().rev() {
+            if let Err(error) = fs::write(file, policy) {
+                warn(format!(
+                    "cannot put {} back to {policy}: {error}",
+                    shown(file)
+                ));
+            }
+        }
+    }
+}
+
+/// Runs `work`, and returns the paths of `drive` that moved no data meanwhile.
+pub fn idle_during<E>(
+    drive: &Block,
+    work: impl FnOnce() -> Result<(), E>,
+) -> Result<Vec<String>, E> {
+    // The sectors read and the sectors written.
+    let traffic = |controller: &&Controller| {
+        let line = controller.path.text("stat").unwrap_or_default();
+        [2, 6].map(|field| line.split_whitespace().nth(field).map(str::to_owned))
+    };
+    let paths = drive.controllers();
+    let before: Vec<_> = paths.iter().map(traffic).collect();
+    work()?;
+    let idle = (paths.iter().zip(before))
+        .filter(|(path, before)| paths.len() > 1 && traffic(path) == *before);
+    Ok(idle.map(|(path, _)| path.name.clone()).collect())
+}

@@ -1,0 +1,198 @@
+//! The steps of a proof: read every drive, read a scratch file, write it, and find it on every drive.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use gpudio::kernel::DeviceNumber;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::layout::Layout;
+use super::window::{Spot, Window};
+use super::{Setback, extents, multipath};
+use crate::datafile::{self, Aligned, BLOCK, DataFile};
+use crate::host::block::Block;
+use crate::output::listed;
+use crate::output::units::MIB;
+use crate::pattern::{Pattern, first_difference};
+
+/// Blocks of the scratch file to look for on each drive.
+const SAMPLES: usize = 64;
+/// The free space is reserved in this many steps, and one part in `LEFT_FREE` of it never is.
+const RESERVATIONS: u64 = 64;
+const LEFT_FREE: u64 = 16;
+const UNPLACED: &str = "cannot tell where the scratch file lies";
+
+/// A proof under way.
+pub struct Trial<'a> {
+    pub window: Window,
+    pub volume: &'a Block,
+    pub layout: Layout,
+}
+
+impl Trial<'_> {
+    /// Reads each drive on its own, since a mirror would choose among them, then the volume.
+    pub fn read_drives(&mut self, has_files: bool) -> Result<(), Setback> {
+        let mut devices = self.volume.legs();
+        if has_files && devices.len() == 1 && self.volume.controllers().len() <= 1 {
+            // The scratch file covers a lone drive, even in a container that lacks its node.
+            return Ok(());
+        }
+        if !has_files && !self.volume.lower.is_empty() {
+            devices.push(self.volume);
+        }
+        for device in devices {
+            let len = (self.window.len() as u64).min(device.bytes / BLOCK * BLOCK) as usize;
+            if len == 0 {
+                return Err(Setback::Unprovable(format!("{} is empty", device.name)));
+            }
+            let mut idle = Vec::new();
+            let spot = Spot {
+                file: &device.open()?,
+                name: &device.name,
+                offset: 0,
+            };
+            self.window.compare_read(spot, len, |transfer| {
+                multipath::idle_during(device, transfer).map(|paths| idle = paths)
+            })?;
+            if device.lower.is_empty() && !idle.is_empty() {
+                return Err(Setback::Unprovable(format!(
+                    "{} sends nothing through {}, so that path cannot be proved",
+                    device.name,
+                    listed(idle)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the CPU write a part of the scratch file, and reads it by DMA.
+    pub fn read_file(&mut self, scratch: &DataFile, offset: u64) -> Result<(), Setback> {
+        let mut data = Aligned::new(self.window.len()).context("out of memory")?;
+        Pattern::fresh().fill(0, &mut data);
+        let (file, name) = (scratch.uncached(), self.volume.name.as_str());
+        (file
+            .write_all_at(&data, offset)
+            .and_then(|()| file.sync_all()))
+        .with_context(|| format!("cannot write a scratch file in {}", scratch.name))?;
+        self.window
+            .compare_read(Spot { file, name, offset }, data.len(), |transfer| {
+                transfer()
+            })
+    }
+
+    /// Proves writes to every drive, or says why that cannot be done.
+    ///
+    /// Stripes and mirrors take one try. The drives of a concatenation are reached by reserving
+    /// space for the scratch file, without writing it, until some of that space lies on them.
+    pub fn write_everywhere(&mut self, folder: &Path) -> Result<Option<String>, Setback> {
+        let (scratch, mut unproved) = (DataFile::scratch(folder)?, self.layout.drives());
+        let (free, len) = (datafile::free_space(folder), self.window.len() as u64);
+        let step = (free / RESERVATIONS).next_multiple_of(MIB).max(len);
+        let (mut offsets, mut reserved) = (vec![0], len);
+        loop {
+            for offset in offsets {
+                self.read_file(&scratch, offset)?;
+                let reached = self.write_file(&scratch, offset)?;
+                unproved.retain(|drive| !reached.contains(drive));
+            }
+            if unproved.is_empty() {
+                return Ok(None);
+            }
+            let has_room =
+                datafile::free_space(folder).saturating_sub(step + len) >= free / LEFT_FREE;
+            if !has_room
+                || fallocate(&scratch.plain, FallocateFlags::empty(), reserved, step).is_err()
+            {
+                break;
+            }
+            offsets = self.offsets_on(&unproved, &scratch, reserved..reserved + step)?;
+            reserved += step;
+        }
+        let drives = self.volume.legs().into_iter();
+        let names = drives
+            .filter(|d| unproved.contains(&d.number))
+            .map(|d| &d.name);
+        Ok(Some(format!(
+            "the scratch file could not be placed on {}",
+            listed(names)
+        )))
+    }
+
+    /// For each of `drives` that a range of the scratch file touches, an offset where it does.
+    fn offsets_on(
+        &self,
+        drives: &[DeviceNumber],
+        scratch: &DataFile,
+        range: Range<u64>,
+    ) -> Result<Vec<u64>> {
+        let mut found = BTreeMap::new();
+        for extent in extents::of(&scratch.plain, range).context(UNPLACED)? {
+            for inside in (0..extent.len).step_by((extent.len / 256).max(MIB) as usize) {
+                let places = self
+                    .layout
+                    .places(extent.volume_offset + inside)
+                    .into_iter();
+                for (drive, _) in places.filter(|(drive, _)| drives.contains(drive)) {
+                    found
+                        .entry(drive)
+                        .or_insert((extent.file_offset + inside) / MIB * MIB);
+                }
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+
+    /// Overwrites a part of the scratch file by DMA. Returns the drives on which the CPU found it.
+    fn write_file(
+        &mut self,
+        scratch: &DataFile,
+        offset: u64,
+    ) -> Result<Vec<DeviceNumber>, Setback> {
+        let (file, name) = (scratch.uncached(), self.volume.name.as_str());
+        let data = Pattern::fresh().bytes(0, self.window.len());
+        self.window.write(Spot { file, name, offset }, &data)?;
+        let lost = |name: &str, at| {
+            Setback::Lost(format!(
+                "a write reported success, but byte {at} did not reach {name}"
+            ))
+        };
+        let stored =
+            Aligned::read(file, offset, data.len()).context("cannot read the scratch file")?;
+        if let Some(at) = first_difference(&data, &stored) {
+            return Err(lost(name, at));
+        }
+        let drives = self.volume.legs();
+        if let [drive] = drives[..] {
+            return Ok(vec![drive.number]);
+        }
+
+        let mut samples: BTreeMap<DeviceNumber, Vec<(usize, u64)>> = BTreeMap::new();
+        for extent in extents::of(file, offset..offset + data.len() as u64).context(UNPLACED)? {
+            // Whole blocks of the volume, so that none straddles two chunks.
+            let first = extent.volume_offset.next_multiple_of(BLOCK) - extent.volume_offset;
+            for inside in (first..extent.len.saturating_sub(BLOCK - 1)).step_by(BLOCK as usize) {
+                for (drive, place) in self.layout.places(extent.volume_offset + inside) {
+                    let at = (extent.file_offset + inside - offset) as usize;
+                    samples.entry(drive).or_default().push((at, place));
+                }
+            }
+        }
+        for drive in drives {
+            let Some(blocks) = samples.get(&drive.number) else {
+                continue;
+            };
+            let raw = drive.open()?;
+            for &(at, place) in blocks.iter().step_by(blocks.len().div_ceil(SAMPLES)) {
+                let found = Aligned::read(&raw, place, BLOCK as usize)
+                    .with_context(|| format!("cannot read {}", drive.name))?;
+                if let Some(wrong) = first_difference(&data[at..][..found.len()], &found) {
+                    return Err(lost(&drive.name, at + wrong));
+                }
+            }
+        }
+        Ok(samples.into_keys().collect())
+    }
+}
