@@ -1,0 +1,274 @@
+//! Batches: many requests in one call, each answered by one event.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpudio::{Direction, Error, Request, Transfer};
+use libc::{off_t, timespec};
+
+use crate::completions::{BRIEF_SPIN, Completions, Event};
+use crate::handles::Handle;
+use crate::io::{self, MAX_ENTRIES};
+use crate::pointer::{self, Out};
+use crate::process::{Process, Session, lock};
+use crate::registry::{Entry, Token};
+use crate::stats::Timed;
+use crate::status::{Code, Failure, Result, Status, status};
+
+const MODE_BATCH: c_int = 1;
+const CANCELED: c_int = 0x08;
+const COMPLETE: c_int = 0x10;
+const FAILED: c_int = 0x40;
+
+/// In poll mode a wait still sleeps after this long: the storage is not fast after all.
+const POLL_SPIN: Duration = Duration::from_millis(10);
+
+/// `CUfileIOParams_t`.
+#[repr(C)]
+pub struct Params {
+    mode: c_int,
+    base: *mut c_void,
+    file_offset: off_t,
+    buffer_offset: off_t,
+    size: usize,
+    handle: Token,
+    opcode: c_int,
+    cookie: usize,
+}
+
+pub struct Batch {
+    capacity: usize,
+    completions: Completions,
+    /// Shared with the requests submitted since the last cancel.
+    cancel: Mutex<Arc<AtomicBool>>,
+    polls: AtomicBool,
+}
+
+/// The entries of one submit that went to the engine.
+struct Submission {
+    batch: Arc<Entry<Batch>>,
+    cookies: Vec<usize>,
+    handles: Vec<Arc<Handle>>,
+    /// One for each cookie while statistics are on.
+    timed: Vec<Timed>,
+}
+
+impl Submission {
+    /// # Safety
+    /// The entry's buffer stays valid until its event has been queued.
+    unsafe fn add(&mut self, session: &Session, params: &Params) -> Result<Request> {
+        let direction = match (params.mode, params.opcode) {
+            (MODE_BATCH, 0) => Direction::Read,
+            (MODE_BATCH, 1) => Direction::Write,
+            _ => return Err(Code::InvalidValue.into()),
+        };
+        let extent = io::extent(params.size, params.file_offset, params.buffer_offset)?;
+        if self
+            .handles
+            .last()
+            .is_none_or(|last| last.token != params.handle)
+        {
+            self.handles
+                .push(session.handles.get(params.handle)?.clone());
+        }
+        let handle = self.handles.last().ok_or(Code::Internal)?;
+        // SAFETY: the caller's promise.
+        let request = unsafe { io::request(&handle.file, direction, params.base, extent) }?;
+        if self.timed.len() == self.cookies.len() {
+            let stats = &Process::get().stats;
+            self.timed
+                .extend(stats.start(direction, params.base as u64, Some(extent)));
+        }
+        self.cookies.push(params.cookie);
+        Ok(request)
+    }
+
+    fn complete(&self, index: usize, result: gpudio::Result<Transfer>) {
+        let cookie = self.cookies[index];
+        if matches!(result, Err(Error::Cancelled)) {
+            return self.batch.completions.push(Event {
+                cookie,
+                status: CANCELED,
+                result: 0,
+            });
+        }
+        let result = result.map_err(Failure::from);
+        if let Some(&timed) = self.timed.get(index) {
+            Process::get().stats.batch_entry(timed, &result);
+        }
+        self.batch
+            .finish(cookie, result.map(|transfer| transfer.bytes));
+    }
+}
+
+impl Batch {
+    fn finish(&self, cookie: usize, result: Result<u64>) {
+        let (status, result) = match result {
+            Ok(bytes) => (COMPLETE, bytes as isize),
+            // An event has no errno beside it.
+            Err(Failure::System(errno)) => (FAILED, -errno as isize),
+            Err(failure) => (FAILED, failure.as_count()),
+        };
+        self.completions.push(Event {
+            cookie,
+            status,
+            result,
+        });
+    }
+
+    fn wait_for_all(&self) {
+        self.completions.wait(usize::MAX, None, BRIEF_SPIN);
+    }
+}
+
+fn find(token: Token) -> Result<Arc<Entry<Batch>>> {
+    Ok(Process::get()
+        .batches
+        .get(token)
+        .ok_or(Code::InvalidValue)?
+        .clone())
+}
+
+/// # Safety
+/// The entries' buffers stay valid until their events have been queued.
+unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
+    let batch = find(token)?;
+    Code::InvalidValue.unless(entries.len() <= batch.capacity)?;
+    let session = Process::get().session()?;
+    batch.completions.expect(entries.len(), batch.capacity)?;
+    let is_small = |limit| entries.iter().all(|entry| entry.size as u64 <= limit);
+    batch
+        .polls
+        .store(session.poll_limit.is_some_and(is_small), Ordering::Relaxed);
+
+    let cancel = lock(&batch.cancel).clone();
+    let mut requests = Vec::with_capacity(entries.len());
+    let mut submission = Submission {
+        batch,
+        cookies: Vec::with_capacity(entries.len()),
+        handles: Vec::new(),
+        timed: Vec::new(),
+    };
+    for params in entries {
+        // SAFETY: the caller's promise.
+        match unsafe { submission.add(&session, params) } {
+            Ok(request) => requests.push(request.cancelled_by(Arc::clone(&cancel))),
+            Err(failure) => {
+                tracing::error!("a batch entry was refused: {failure:?}");
+                submission.batch.finish(params.cookie, Err(failure));
+            }
+        }
+    }
+    let refused = entries.len() - requests.len();
+    Process::get()
+        .stats
+        .batch_entries(&submission.timed, refused as u64);
+    session.engine.submit(requests, move |index, result| {
+        submission.complete(index, result)
+    });
+    Ok(())
+}
+
+/// Callers pass pointers to other types here, so whatever is not a time means no limit.
+fn duration(time: timespec) -> Option<Duration> {
+    let nanos = u32::try_from(time.tv_nsec)
+        .ok()
+        .filter(|&nanos| nanos < 1_000_000_000)?;
+    Some(Duration::new(time.tv_sec.try_into().ok()?, nanos))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFileBatchIOSetUp(out: Out<Token>, capacity: c_uint) -> Status {
+    status("cuFileBatchIOSetUp", || {
+        let process = Process::get();
+        let set_up = || {
+            out.check()?;
+            Code::InvalidValue.unless((1..=MAX_ENTRIES).contains(&(capacity as usize)))?;
+            drop(process.opened()?);
+            out.set(process.batches.insert(Batch {
+                capacity: capacity as usize,
+                completions: Completions::default(),
+                cancel: Mutex::default(),
+                polls: AtomicBool::new(false),
+            })?)
+        };
+        process.stats.call(set_up(), |all| &mut all.batch_setup_ops)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuFileBatchIOSubmit(
+    token: Token,
+    len: c_uint,
+    entries: *const Params,
+    _flags: c_uint,
+) -> Status {
+    status("cuFileBatchIOSubmit", || {
+        let stats = &Process::get().stats;
+        let started = stats.clock();
+        // SAFETY: the caller lends the entries for the call, and their buffers until their events.
+        let result = unsafe {
+            pointer::slice(entries, len as usize).and_then(|entries| submit(token, entries))
+        };
+        stats.batch_submit(result, started)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuFileBatchIOGetStatus(
+    token: Token,
+    least: c_uint,
+    count: *mut c_uint,
+    events: *mut Event,
+    timeout: *const timespec,
+) -> Status {
+    status("cuFileBatchIOGetStatus", || {
+        let batch = find(token)?;
+        // SAFETY: the caller passes null or the number of events that it has room for.
+        let most = unsafe { pointer::slice(count, 1) }?[0];
+        Code::InvalidValue.unless(least <= most && !events.is_null())?;
+        // SAFETY: it is not null, and the caller passes a time.
+        let timeout = (!timeout.is_null()).then(|| unsafe { timeout.read_unaligned() });
+        let polls = batch.polls.load(Ordering::Relaxed);
+        let spin = if polls { POLL_SPIN } else { BRIEF_SPIN };
+
+        batch
+            .completions
+            .wait(least as usize, timeout.and_then(duration), spin);
+        // SAFETY: the caller has room for `most` events.
+        let receive = |ready: &[Event]| unsafe { pointer::fill(events, ready) };
+        let taken = batch.completions.take(most as usize, receive)?;
+        // SAFETY: it was read above.
+        unsafe { count.write(taken as c_uint) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFileBatchIOCancel(token: Token) -> Status {
+    status("cuFileBatchIOCancel", || {
+        let result = find(token).map(|batch| {
+            std::mem::take(&mut *lock(&batch.cancel)).store(true, Ordering::Release);
+            // Callers free their buffers next.
+            batch.wait_for_all();
+        });
+        Process::get()
+            .stats
+            .call(result, |all| &mut all.batch_cancel_ops)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFileBatchIODestroy(token: Token) {
+    status("cuFileBatchIODestroy", || {
+        let process = Process::get();
+        let batch = process
+            .batches
+            .remove(token)
+            .ok_or(Code::InvalidValue.into());
+        let result = batch.map(|batch| batch.wait_for_all());
+        process.stats.call(result, |all| &mut all.batch_destroy_ops)
+    });
+}

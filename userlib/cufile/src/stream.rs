@@ -1,0 +1,224 @@
+//! Reads and writes in the order of a CUDA stream.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use gpudio::cuda::RawStream;
+use gpudio::{Direction, Error, Extent, StreamOp, Transfer};
+use libc::off_t;
+
+use crate::handles::{self, Handle};
+use crate::io;
+use crate::process::{Process, lock};
+use crate::registry::Token;
+use crate::stats::Timed;
+use crate::status::{Code, Failure, Result, Status, status};
+
+const FIXED_BUFFER_OFFSET: c_uint = 1;
+const FIXED_FILE_OFFSET: c_uint = 2;
+const FIXED_SIZE: c_uint = 4;
+const ALL_FLAGS: c_uint = 0xf;
+
+/// A place in host memory that the caller keeps valid until the stream has passed the operation.
+struct Lent<T>(NonNull<T>);
+
+// SAFETY: the caller lends the place to the operation, on whichever thread that runs.
+unsafe impl<T> Send for Lent<T> {}
+// SAFETY: as above; the operation's steps follow each other.
+unsafe impl<T> Sync for Lent<T> {}
+
+impl<T> Lent<T> {
+    /// # Safety
+    /// The place is null, or stays valid until the stream has passed the operation.
+    unsafe fn new(place: *mut T) -> Result<Self> {
+        Ok(Lent(NonNull::new(place).ok_or(Code::InvalidValue)?))
+    }
+
+    fn read(&self) -> T {
+        // SAFETY: see `new`.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    fn write(&self, value: T) {
+        // SAFETY: see `new`.
+        unsafe { self.0.write_unaligned(value) }
+    }
+}
+
+enum Argument<T> {
+    Fixed(T),
+    Late(Lent<T>),
+}
+
+impl<T: Copy> Argument<T> {
+    fn new(place: Lent<T>, fixed: bool) -> Self {
+        if fixed {
+            Argument::Fixed(place.read())
+        } else {
+            Argument::Late(place)
+        }
+    }
+
+    fn value(&self) -> T {
+        match self {
+            Argument::Fixed(value) => *value,
+            Argument::Late(place) => place.read(),
+        }
+    }
+}
+
+struct Operation {
+    direction: Direction,
+    base: u64,
+    /// Weak while it is queued: deregistering must not wait for a stream that may be stuck.
+    handle: Weak<Handle>,
+    size: Argument<usize>,
+    file_offset: Argument<off_t>,
+    buffer_offset: Argument<off_t>,
+    result: Lent<isize>,
+    begun: Mutex<Option<Result<Running>>>,
+}
+
+struct Running {
+    _handle: Arc<Handle>,
+    timed: Option<Timed>,
+}
+
+impl Operation {
+    fn begin(&self) -> Result<(Extent, Running)> {
+        let handle = self.handle.upgrade().ok_or(Code::HandleNotRegistered)?;
+        let (size, file_offset) = (self.size.value(), self.file_offset.value());
+        let extent = io::extent(size, file_offset, self.buffer_offset.value())?;
+        Code::InvalidValue.unless(self.base != 0 || size == 0)?;
+        let timed = Process::get()
+            .stats
+            .start(self.direction, self.base, Some(extent));
+        Ok((
+            extent,
+            Running {
+                _handle: handle,
+                timed,
+            },
+        ))
+    }
+
+    fn resolve(&self) -> gpudio::Result<Extent> {
+        let begun = self.begin();
+        let extent = begun
+            .as_ref()
+            .map(|(extent, _)| *extent)
+            .or(Err(Error::InvalidSize));
+        *lock(&self.begun) = Some(begun.map(|(_, running)| running));
+        extent
+    }
+
+    fn finish(&self, result: gpudio::Result<Transfer>) {
+        let stats = &Process::get().stats;
+        let (running, result) = match lock(&self.begun).take().transpose() {
+            Ok(running) => (running, result.map_err(Failure::from)),
+            Err(refusal) => (None, Err(refusal)),
+        };
+        let timed = running.as_ref().and_then(|running| running.timed);
+        if let Some(timed) = timed.or_else(|| stats.start(self.direction, self.base, None)) {
+            stats.transfer(timed, &result);
+        }
+        self.result
+            .write(result.map_or_else(Failure::as_count, |done| done.bytes as isize));
+    }
+}
+
+/// # Safety
+/// The buffer and the four places stay valid until the stream has passed the operation.
+unsafe fn enqueue(
+    direction: Direction,
+    token: Token,
+    base: *mut c_void,
+    (size, file_offset, buffer_offset, result): (*mut usize, *mut off_t, *mut off_t, *mut isize),
+    stream: *mut c_void,
+) -> Result<()> {
+    let (session, handle) = handles::find(token)?;
+    let flags = lock(&session.streams)
+        .get(&stream.addr())
+        .copied()
+        .unwrap_or(0);
+    // SAFETY: the caller's promise.
+    let operation = Arc::new(unsafe {
+        Operation {
+            direction,
+            base: base as u64,
+            handle: Arc::downgrade(&handle),
+            size: Argument::new(Lent::new(size)?, flags & FIXED_SIZE != 0),
+            file_offset: Argument::new(Lent::new(file_offset)?, flags & FIXED_FILE_OFFSET != 0),
+            buffer_offset: Argument::new(
+                Lent::new(buffer_offset)?,
+                flags & FIXED_BUFFER_OFFSET != 0,
+            ),
+            result: Lent::new(result)?,
+            begun: Mutex::new(None),
+        }
+    });
+    let resolving = Arc::clone(&operation);
+    let work = StreamOp {
+        file: handle.file.clone(),
+        direction,
+        base: operation.base,
+        resolve: move || resolving.resolve(),
+        done: move |result| operation.finish(result),
+    };
+    drop(handle);
+    // SAFETY: the caller's promise.
+    Ok(unsafe { session.engine.enqueue(RawStream(stream.addr()), work) }?)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuFileReadAsync(
+    token: Token,
+    base: *mut c_void,
+    size: *mut usize,
+    file_offset: *mut off_t,
+    buffer_offset: *mut off_t,
+    result: *mut isize,
+    stream: *mut c_void,
+) -> Status {
+    let places = (size, file_offset, buffer_offset, result);
+    // SAFETY: the caller lends the buffer and the places until the stream has passed.
+    status("cuFileReadAsync", || unsafe {
+        enqueue(Direction::Read, token, base, places, stream)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuFileWriteAsync(
+    token: Token,
+    base: *mut c_void,
+    size: *mut usize,
+    file_offset: *mut off_t,
+    buffer_offset: *mut off_t,
+    result: *mut isize,
+    stream: *mut c_void,
+) -> Status {
+    let places = (size, file_offset, buffer_offset, result);
+    // SAFETY: the caller lends the buffer and the places until the stream has passed.
+    status("cuFileWriteAsync", || unsafe {
+        enqueue(Direction::Write, token, base, places, stream)
+    })
+}
+
+/// Registering again replaces the flags: the address may be that of a new stream.
+#[unsafe(no_mangle)]
+extern "C" fn cuFileStreamRegister(stream: *mut c_void, flags: c_uint) -> Status {
+    status("cuFileStreamRegister", || {
+        Code::InvalidValue.unless(flags & !ALL_FLAGS == 0)?;
+        lock(&Process::get().session()?.streams).insert(stream.addr(), flags);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFileStreamDeregister(stream: *mut c_void) -> Status {
+    status("cuFileStreamDeregister", || {
+        let session = Process::get().current().ok_or(Code::NotOpen)?;
+        Code::InvalidValue.unless(lock(&session.streams).remove(&stream.addr()).is_some())
+    })
+}
