@@ -29,24 +29,17 @@ include $(wildcard mk/*.mk)
 .PHONY: all demo deps test lint test-host clean
 
 all:
-	@scripts/deps gcc libc6-dev libclang-dev
-ifneq ($(wildcard userlib/cufile tools),)
-	$(CARGO) build --profile $(PROFILE) $(if $(wildcard tools),-p gpudio-tools) \
-		$(if $(wildcard userlib/cufile),-p gpudio-cufile)
-endif
-ifneq ($(wildcard tools),)
+	@command -v cc >/dev/null || scripts/deps gcc libc6-dev
+	$(CARGO) build --profile $(PROFILE) -p gpudio-tools -p gpudio-cufile
 	@$(call place,$(CARGO_OUT)/gpudio,build/bin/gpudio)
-endif
-ifneq ($(wildcard userlib/cufile),)
 	@$(call place,$(CARGO_OUT)/libcufile.so,build/lib/libcufile.so.0)
 	@test -L build/lib/libcufile.so || ln -s libcufile.so.0 build/lib/libcufile.so
-endif
 
 demo: all
 	@scripts/demo $(if $(FILE),"$$FILE")
 
 deps:
-	@scripts/deps gcc g++ libc6-dev libclang-dev pkg-config python3 python3-venv python3-dev \
+	@scripts/deps gcc g++ libc6-dev pkg-config python3 python3-venv python3-dev \
 		binutils curl ca-certificates xz-utils
 
 # The lab's downloads overlap with the compiler. Suites then share what is built, two or more at a time.
