@@ -4,6 +4,7 @@
 # checkout with its build/ folder. Where cargo is missing, or with PREBUILT=1, nothing is built.
 
 .PHONY: gpu-binaries peers test-gpu bench test-bench lint-bench
+HOST_SUITES += test-bench
 LINTS += lint-bench
 
 PREBUILT ?= $(if $(shell command -v $(CARGO)),,1)

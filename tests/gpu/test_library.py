@@ -58,7 +58,9 @@ def test_beside_a_long_running_kernel(runner, kernels, route, where):
     kind, forced = ("pinned", "auto") if route == "host" else ("device", route)
     program = runner.python("streams", "beside", where, kind)
     outcome = runner.on_gpudio(program, 40, GPUDIO_ROUTE=forced, **kernels)
-    assert_counted(outcome, None if route == "auto" else route)
+    assert_counted(outcome)
+    # While a kernel holds up its unpinning, `mapped` hands the rest over to `staged`.
+    assert route == "auto" or outcome.routes("read").get(route, 0) >= 32 << 20
 
 
 @pytest.mark.parametrize(
