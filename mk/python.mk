@@ -1,0 +1,46 @@
+# The Python package: in place for the tests, and as a wheel.
+
+.PHONY: python wheel test-python test-python-lab test-python-install lint-python-types bench-model
+HOST_SUITES += test-python
+LAB_SUITES += test-python-lab
+LINTS += lint-python-types
+
+# Inside a recipe: a Python that has PyTorch, and finds the package.
+TORCH_PYTHON = PYTHONPATH=$(CURDIR)/build/python "$$(tests/python/environment)/bin/python"
+PYTHON_FILES := $(shell cd userlib/python/package && find gpudio -type f -not -name '*.pyc')
+
+build/python/%: userlib/python/package/%
+	@install -D -m 644 $< $@
+
+python: $(addprefix build/python/,$(PYTHON_FILES))
+	PYO3_NO_PYTHON=1 $(CARGO) build --profile $(PROFILE) -p gpudio-python
+	@$(call place,$(CARGO_OUT)/libgpudio_python.so,build/python/gpudio/_native.abi3.so)
+
+wheel:
+	@scripts/deps gcc libc6-dev libclang-dev
+	rm -f dist/gpudio-*.whl
+	bin="$$(scripts/venv wheel userlib/python/backend/requirements.txt)/bin" && PATH="$$bin:$$PATH" \
+		"$$bin/pip" wheel --no-build-isolation --no-deps --config-settings manylinux=2.28 -w dist .
+
+# PyTorch must not take the stand-in for a GPU, so its tests run without it.
+test-python: python standin
+	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TORCH_PYTHON) -m pytest -q tests/python/core
+	$(TORCH_PYTHON) -m pytest -q tests/python/pytorch
+
+test-python-lab: python lab-products
+	scripts/vm --no-build --env PYTHONPATH=$(CURDIR)/build/python -- python3 -m pytest -q \
+		-p no:cacheprovider tests/python/core/test_device_buffers.py -k read_directly
+
+# Two release builds from nothing, so it is no part of `make test`. Git installs the last commit.
+test-python-install: wheel standin
+	$(TOOLS)/pytest -q tests/python/install
+
+lint-python-types:
+	$(TORCH_PYTHON) -m mypy --config-file pyproject.toml
+
+# BENCH_MODEL takes the script's options, such as --disk DIR. BENCH_PYTHON has PyTorch for CUDA.
+BENCH_PYTHON ?= python3
+bench-model: python
+	$(BENCH_PYTHON) -m pip install --quiet --no-deps --upgrade --target build/model-peers \
+		-r tests/python/bench/requirements.txt
+	PYTHONPATH=build/python:build/model-peers $(BENCH_PYTHON) tests/python/bench/model.py $(BENCH_MODEL)

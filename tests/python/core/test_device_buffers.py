@@ -1,0 +1,214 @@
+"""`gpudio.File` with GPU buffers, on the stand-in CUDA driver."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import threading
+import weakref
+from ctypes import c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+
+import gpudio
+import pytest
+from standin import Cuda
+from support import Moved, by_route, noise
+
+SIZE = (3 << 20) + 123
+DATA = noise(SIZE)
+
+
+@pytest.fixture(scope="module")
+def driver():
+    try:
+        cuda = Cuda()
+    except OSError:
+        cuda = None
+    if cuda is None or not hasattr(cuda.lib, "standin_hold"):
+        pytest.skip("needs the stand-in driver on LD_LIBRARY_PATH")
+    return cuda
+
+
+@pytest.fixture
+def cuda(driver):
+    driver.use(0)
+    yield driver
+    driver.reset()
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    with gpudio.File(tmp_path / "data", "r+") as opened:
+        yield opened
+
+
+class CudaArray:
+    def __init__(self, cuda, address, size, stream=None, **more):
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "stream": stream,
+        } | more
+
+
+class ManagedTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("dimensions", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", c_void_p),
+        ("byte_offset", c_uint64),
+        ("manager_and_deleter", c_void_p * 2),
+    ]
+
+
+class DLPackArray:
+    NAME = b"dltensor"
+
+    def __init__(self, cuda, address, size, stream=None):
+        self.cuda, self.stream, self.device = cuda, stream, (2, cuda.gpu)
+        shape = (c_int64 * 1)(size)
+        self.tensor = ManagedTensor(address - 16, self.device, 1, 1, 8, 1, shape, None, 16)
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, stream):
+        if self.stream is not None:
+            event = self.cuda.result("cuEventCreate", 2)
+            self.cuda.call("cuEventRecord", event, self.stream)
+            self.cuda.call("cuStreamWaitEvent", stream, event, 0)
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)
+        new_capsule = signature(("PyCapsule_New", ctypes.pythonapi))
+        return new_capsule(ctypes.addressof(self.tensor), self.NAME, None)
+
+
+both_protocols = pytest.mark.parametrize("wrap", [CudaArray, DLPackArray])
+
+
+@both_protocols
+@pytest.mark.parametrize("gpu", [0, 1])
+@pytest.mark.parametrize("kind", ["alloc", "alloc_pool", "alloc_virtual", "alloc_managed"])
+def test_round_trip(cuda, file, tmp_path, wrap, gpu, kind):
+    cuda.use(gpu)
+    address = getattr(cuda, kind)(SIZE)
+    buffer = wrap(cuda, address, SIZE)
+    with Moved("read") as read:
+        assert file.read(buffer, 5) == SIZE - 5
+    assert cuda.download(address, SIZE - 5) == DATA[5:]
+    with Moved("write") as written, gpudio.File(tmp_path / "copy", "w") as copy:
+        assert copy.write_async(buffer, size=SIZE - 5).result() == SIZE - 5
+    assert (tmp_path / "copy").read_bytes() == DATA[5:]
+    assert (read.gpu, written.gpu) == (SIZE - 5, SIZE - 5)
+
+
+@both_protocols
+def test_a_future_follows_the_producers_stream_without_blocking(cuda, file, wrap):
+    address, stream = cuda.alloc(4096), cuda.stream()
+    with cuda.held(stream):
+        cuda.call("cuMemsetD8Async", address, 7, 4096, stream)
+        future = file.write_async(wrap(cuda, address, 4096, stream))
+        with pytest.raises(TimeoutError):
+            future.result(0.1)
+    assert future.result() == 4096
+    assert os.pread(file.fileno(), 4096, 0) == b"\7" * 4096
+
+
+@both_protocols
+def test_a_blocking_call_follows_the_stream_and_leaves_the_gil_free(cuda, file, wrap):
+    address, stream, counts = cuda.alloc(4096), cuda.stream(), []
+
+    def read():
+        cuda.use(0)
+        counts.append(file.read(wrap(cuda, address, 4096, stream)))
+
+    thread = threading.Thread(target=read)
+    with cuda.held(stream):  # Only this thread can end the hold, and it needs the GIL for that.
+        cuda.call("cuMemsetD8Async", address, 7, 4096, stream)
+        thread.start()
+        thread.join(0.1)
+        assert thread.is_alive()
+    thread.join()
+    cuda.synchronize(stream)
+    assert counts == [4096] and cuda.download(address, 4096) == DATA[:4096]
+
+
+def test_a_buffer_lives_as_long_as_its_request(cuda, file):
+    stream = cuda.stream()
+    buffer = CudaArray(cuda, cuda.alloc(100), 100, stream)
+    freed = threading.Event()
+    weakref.finalize(buffer, freed.set)
+    with cuda.held(stream):
+        future = file.read_async(buffer)
+        del buffer
+        gc.collect()
+        assert not freed.is_set()
+    assert future.result() == 100
+    assert freed.is_set()
+
+
+def test_a_batch_gathers_into_one_buffer(cuda, file):
+    address = cuda.alloc(500 * 777)
+    offsets = [n * 7919 % (SIZE - 777) for n in range(500)]
+    with Moved("read") as moved:
+        counts = file.read_batch(DLPackArray(cuda, address, 500 * 777), offsets, 777).result()
+    assert counts == [777] * 500 and moved.gpu == 500 * 777
+    assert cuda.download(address, 500 * 777) == b"".join(DATA[n : n + 777] for n in offsets)
+
+
+def test_registration(cuda, file):
+    buffer = CudaArray(cuda, cuda.alloc(SIZE), SIZE)
+    with gpudio.Registration(buffer) as registration:
+        with pytest.raises(gpudio.Error, match="already registered"):
+            gpudio.Registration(buffer)
+        assert file.read(buffer) == SIZE
+    registration.close()
+    gpudio.Registration(buffer)  # Dropped at once, which deregisters it.
+    gpudio.Registration(buffer).close()
+
+
+def test_explain_names_the_route_that_a_read_takes(cuda, file):
+    pieces = file.explain(SIZE)["pieces"]
+    file.read(CudaArray(cuda, cuda.alloc(SIZE), SIZE))
+    taken = {route for route, size in by_route(file.stats(), "read").items() if size}
+    assert {piece["route"] for piece in pieces} == taken
+
+
+def test_a_failed_copy_is_an_error(cuda, file):
+    buffer = CudaArray(cuda, cuda.alloc(SIZE), SIZE)
+    cuda.fail("cuMemcpyHtoDAsync", times=0)
+    cuda.fail("cuMemcpyBatchAsync", times=0)
+    with pytest.raises(gpudio.Error, match="CUDA"):
+        file.read_async(buffer).result()
+
+
+def test_a_buffer_that_claims_too_much_is_refused(cuda, file):
+    with pytest.raises(gpudio.Error, match="past the end"):
+        file.read(CudaArray(cuda, cuda.alloc(4096), SIZE))
+
+
+def test_a_strided_array_is_refused(cuda, file):
+    with pytest.raises(ValueError, match="contiguous"):
+        file.read(CudaArray(cuda, cuda.alloc(4096), 10, strides=(2,)))
+
+
+@pytest.mark.skipif("LAB_GPUS" not in os.environ, reason="needs the lab: make test-python-lab")
+def test_a_registered_buffer_is_read_directly(cuda):
+    with open("/proc/mounts") as mounts:
+        folder = next(line.split()[1] for line in mounts if line.startswith("/dev/nvme"))
+    path, size = os.path.join(folder, "python"), 2 << 20
+    with open(path, "wb") as plain:
+        plain.write(DATA)
+    subprocess.run("sync; echo 1 >/proc/sys/vm/drop_caches", shell=True, check=True)
+    address = cuda.alloc(size)
+    buffer = DLPackArray(cuda, address, size)
+    with gpudio.Registration(buffer), gpudio.File(path) as file:
+        assert file.read_async(buffer).result() == size
+        assert by_route(file.stats(), "read")["direct"] == size
+    assert cuda.download(address, size) == DATA[:size]

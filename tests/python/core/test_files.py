@@ -1,0 +1,203 @@
+"""`gpudio.File` with host buffers."""
+
+import array
+import asyncio
+import concurrent.futures
+import errno
+import io
+import mmap
+import os
+import subprocess
+import sys
+
+import gpudio
+import numpy as np
+import pytest
+from support import Moved, by_route, in_child, noise, small_disk
+
+DATA = noise(300_001)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    with gpudio.File(tmp_path / "data", "r+") as opened:
+        yield opened
+
+
+def python(code, *arguments, **variables):
+    command = [sys.executable, "-c", code, *arguments]
+    env = os.environ | variables
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+
+class OnlyDLPack:
+    def __init__(self, values):
+        self.__dlpack__ = values.__dlpack__
+        self.__dlpack_device__ = values.__dlpack_device__
+
+
+class OldDLPack:
+    def __init__(self, values):
+        self.__dlpack__ = lambda stream: values.__dlpack__(stream=stream)
+        self.__dlpack_device__ = values.__dlpack_device__
+
+
+def test_importing_needs_neither_pytorch_nor_numpy_and_starts_nothing():
+    result = python(
+        "import gpudio, os, sys\n"
+        "assert not {'torch', 'numpy'} & set(sys.modules)\n"
+        "assert len(os.listdir('/proc/self/task')) == 1\n"
+        "assert 'libcuda' not in open('/proc/self/maps').read()"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytearray(4000),
+        lambda: array.array("i", bytes(4000)),
+        lambda: mmap.mmap(-1, 4000),
+        lambda: np.zeros((10, 50), np.float64),
+        lambda: np.zeros(500, np.complex64),
+        lambda: np.zeros(500, [("Offset", "<u4"), ("b", "<f4")]),
+    ],
+)
+def test_buffer_protocol(file, make):
+    buffer = make()
+    assert file.read(buffer, 7) == 4000
+    assert bytes(buffer) == DATA[7:4007]
+    assert by_route(file.stats(), "read")["host"] == 4000
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, OldDLPack])
+def test_dlpack(file, wrap):
+    values = np.zeros((4, 3, 5), np.float32)
+    assert file.read(wrap(values[1:3]), 1) == 120
+    assert values.tobytes() == bytes(60) + DATA[1:121] + bytes(60)
+    with pytest.raises(ValueError, match="contiguous"):
+        file.read(wrap(values[:, 1]))
+
+
+def test_a_read_is_short_only_at_the_end_and_leaves_the_rest(file):
+    buffer = bytearray(b"x" * 100)
+    assert file.read(buffer, len(DATA) - 10, buffer_offset=5) == 10
+    assert buffer == b"x" * 5 + DATA[-10:] + b"x" * 85
+    assert file.read(buffer, len(DATA) + 1) == 0
+    assert file.read(bytearray()) == 0
+
+
+def test_writes(tmp_path):
+    path = tmp_path / "new"
+    with Moved("write") as moved, gpudio.File(path, "x") as file:
+        assert file.write(b"abcdef", 3, size=2, buffer_offset=1) == 2
+        file.write_async(DATA, 5)  # Closing waits for it.
+    assert path.read_bytes() == b"\0\0\0bc" + DATA
+    assert moved.host == 2 + len(DATA)
+    with pytest.raises(FileExistsError):
+        gpudio.File(path, "x")
+    with gpudio.File(path, "w") as file:
+        file.sync()
+    assert path.read_bytes() == b""
+
+
+def test_batches(file):
+    buffer = bytearray(30)
+    offsets = np.array([200, 5, len(DATA) - 4])
+    assert file.read_batch(buffer, offsets, 10).result() == [10, 10, 4]
+    assert buffer == DATA[200:210] + DATA[5:15] + DATA[-4:] + bytes(6)
+    assert file.read_batch(buffer, [], 10).result() == []
+    assert file.write_batch(b"aabbb", [4, 0], [2, 3]).result() == [2, 3]
+    assert os.pread(file.fileno(), 6, 0) == b"bbb" + DATA[3:4] + b"aa"
+
+
+def test_futures_work_with_the_standard_library(file):
+    buffers = [bytearray(1000) for _ in range(200)]
+    futures = [file.read_async(buffer, 1000 * n) for n, buffer in enumerate(buffers)]
+    assert not concurrent.futures.wait(futures, 60).not_done
+    assert b"".join(buffers) == DATA[:200_000]
+
+    async def read():
+        return await asyncio.wrap_future(file.read_async(bytearray(9)))
+
+    assert asyncio.run(read()) == 9
+
+
+def test_a_buffer_is_free_once_its_future_is_done(file):
+    buffer = bytearray(1)
+    for _ in range(200):
+        file.read_async(buffer).result()
+        buffer.append(0)  # Raises BufferError while anything holds the memory.
+
+
+def test_a_write_that_nobody_waits_for_ends_before_the_process(tmp_path):
+    code = "import gpudio, sys; gpudio.File(sys.argv[1], 'w').write_async(b'x' * (32 << 20))"
+    result = python(code, tmp_path / "out")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (tmp_path / "out").read_bytes() == b"x" * (32 << 20)
+
+
+def test_a_forked_child_can_use_the_file(file):
+    assert file.read_async(bytearray(5)).result() == 5
+
+    def child():
+        buffer = bytearray(5)
+        assert file.read_async(buffer, 1).result(60) == 5 and buffer == DATA[1:6]
+
+    assert in_child(child) == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda f: f.read(b"abc"), ValueError, "read-only"),
+        (lambda f: f.read(OnlyDLPack(np.frombuffer(b"abc", "u1"))), ValueError, "read-only"),
+        (lambda f: f.read([1, 2]), TypeError, "not a buffer"),
+        (lambda f: f.read(np.array([None, 1])), TypeError, "Python objects"),
+        (lambda f: f.read(np.zeros((3, 4)).T), ValueError, "contiguous"),
+        (lambda f: f.read(bytearray(4), -1), ValueError, "offset is -1"),
+        (lambda f: f.read(bytearray(4), 2**64), ValueError, "offset"),
+        (lambda f: f.read(bytearray(4), 1.5), TypeError, "integer"),
+        (lambda f: f.read(bytearray(4), size=5), ValueError, "do not fit"),
+        (lambda f: f.read(bytearray(4), buffer_offset=5), ValueError, "do not fit"),
+        (lambda f: f.read_batch(bytearray(4), [0, 0], 3), ValueError, "do not fit"),
+        (lambda f: f.read_batch(bytearray(4), [0, 0], [1]), ValueError, "2 offsets but 1"),
+        (lambda f: gpudio.File(f.path).write(b"a"), io.UnsupportedOperation, "for reading"),
+        (lambda f: gpudio.File(f.path, "a"), ValueError, "invalid mode"),
+        (lambda f: gpudio.File(f.path + "x"), FileNotFoundError, "datax"),
+        (lambda f: gpudio.File(os.path.dirname(f.path)), IsADirectoryError, "regular file"),
+        (lambda f: (f.close(), f.read(bytearray(1))), ValueError, "closed"),
+    ],
+)
+def test_bad_arguments(file, call, error, words):
+    with pytest.raises(error, match=words):
+        call(file)
+
+
+def test_a_pipe_is_refused_without_blocking(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="regular file"):
+        gpudio.File(tmp_path / "pipe")
+
+
+def test_a_full_disk_is_an_oserror(tmp_path):
+    with small_disk(tmp_path, 1 << 16), gpudio.File(tmp_path / "out", "w") as file:
+        for write in (file.write, lambda data: file.write_async(data).result()):
+            with pytest.raises(OSError) as failure:
+                write(DATA)
+            assert (failure.value.errno, failure.value.filename) == (errno.ENOSPC, file.path)
+
+
+def test_a_bad_setting_is_named():
+    result = python("import gpudio; gpudio.stats()", GPUDIO_ROUTE="scenic")
+    assert "gpudio.Error" in result.stderr and "GPUDIO_ROUTE" in result.stderr
+
+
+def test_closing_leaks_no_descriptor(file):
+    file.read_async(bytearray(9)).result()
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(100):
+        with gpudio.File(file.path) as again:
+            again.read_async(bytearray(9)).result()
+    assert len(os.listdir("/proc/self/fd")) <= before + 5  # The last few may still be closing.

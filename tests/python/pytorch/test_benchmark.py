@@ -1,0 +1,18 @@
+"""The model benchmark works, tried on the CPU with a small model."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_benchmark_measures_ours_beside_a_peer(tmp_path):
+    script, report = Path(__file__).parents[1] / "bench/model.py", tmp_path / "report"
+    options = ["--device=cpu", "--gib=0.005", "--timeout=120", f"--json={report}"]
+    options += [f"--disk={tmp_path}", f"--tmpfs={tmp_path}"]
+    options += ["--only=gpudio * save", "--only=gpudio * cached", "--only=safetensors d* cached"]
+    output = subprocess.check_output([sys.executable, script, *options], text=True)
+    rows = [row for row in json.loads(report.read_text())["results"] if row["library"] != "ceiling"]
+    assert len(rows) == 7 and all(row["gbps"] > 0 for row in rows)
+    assert rows[0]["routes"] == {"host": len(rows[0]["runs"]) * (5 << 20)}
+    assert "| load, cached | safetensors | not measured" not in output

@@ -1,0 +1,52 @@
+"""`gpudio.File` with PyTorch's tensors, and the training example."""
+
+import sys
+
+import gpudio
+import pytest
+import torch
+import training_data
+from support import Moved, noise
+from tensors import bits
+
+DATA = noise(1001 * 300)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.bool, torch.complex64])
+def test_tensors(path, device, dtype):
+    tensor = torch.zeros(4, 1000, dtype=dtype, device=device)
+    row = tensor[0].nbytes
+    with Moved("read") as read, gpudio.File(path) as file:
+        assert file.read(tensor[1:3], 3) == 2 * row
+        with pytest.raises(ValueError, match="contiguous"):
+            file.read(tensor.T)
+    expected = bytes(row) + DATA[3 : 3 + 2 * row] + bytes(row)
+    assert bits(tensor.view(torch.uint8)).numpy().tobytes() == expected
+    assert read.on(device) == 2 * row
+
+
+def test_the_example_yields_each_sample_once_in_a_seeded_order(path, device):
+    def epoch(seed):
+        batches = training_data.shuffled_batches(path, 300, 64, torch.device(device), seed=seed)
+        copies = [batch.clone() for batch in batches]
+        return [sample.tobytes() for sample in torch.cat(copies).cpu().numpy()]
+
+    samples = [DATA[start : start + 300] for start in range(0, len(DATA), 300)]
+    with Moved("read") as read:
+        first = epoch(1)
+    assert read.on(device) == len(DATA)
+    assert sorted(first) == sorted(samples)
+    assert first == epoch(1) and first not in (epoch(2), samples)
+
+
+def test_the_example_trains(path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["training_data.py", str(path), "--sample-bytes", "300"])
+    training_data.main()
+    output = capsys.readouterr().out
+    assert "1001 samples" in output and "bytes by route" in output

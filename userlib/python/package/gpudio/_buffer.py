@@ -1,0 +1,123 @@
+"""Finds the memory behind a caller's buffer, and the GPU work that I/O on it must follow."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from . import _native
+
+# DLPack's device types.
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_LEGACY_STREAM = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """A contiguous range of host or GPU memory."""
+
+    address: int
+    size: int
+    readonly: bool
+    owner: object
+    """Keeps the range allocated."""
+    ready: _native.Fence | None = None
+    """Passes when the GPU work that was queued for the buffer has finished."""
+
+
+def memory_of(buffer: Any) -> Memory:
+    """Describes `buffer` by the first protocol that it supports."""
+    try:
+        view = memoryview(buffer)
+    except (TypeError, ValueError, BufferError):
+        pass
+    else:
+        return _from_view(view)
+    if hasattr(buffer, "__dlpack__"):
+        return _from_dlpack(buffer)
+    interface = getattr(buffer, "__cuda_array_interface__", None)
+    if interface is not None:
+        return _from_cuda_array(buffer, interface)
+    raise TypeError(
+        f"a {type(buffer).__name__} is not a buffer: pass an object with __dlpack__, "
+        "__cuda_array_interface__ or the buffer protocol"
+    )
+
+
+def _from_view(view: memoryview) -> Memory:
+    if view.nbytes == 0:
+        return Memory(0, 0, view.readonly, view)
+    _require_contiguous(view.shape or (), view.strides, view.itemsize)
+    if "O" in "".join(view.format.split(":")[::2]):  # Field names stand between colons.
+        raise TypeError("the buffer holds Python objects: pass one of plain numbers")
+    return Memory(_native.host_address(view), view.nbytes, view.readonly, view)
+
+
+def _from_dlpack(buffer: Any) -> Memory:
+    kind, gpu = buffer.__dlpack_device__()
+    if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
+        raise ValueError(f"DLPack device type {int(kind)} is neither host nor CUDA memory")
+    # The producer makes the stream that we name wait for its own work on the buffer.
+    stream = _native.consumer_stream(gpu) if kind in (_CUDA, _CUDA_MANAGED) else None
+    try:
+        capsule = buffer.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+    except TypeError:  # The producer predates DLPack 1.0.
+        capsule = buffer.__dlpack__(stream=stream)
+    address, size, shape, strides, readonly = _native.dlpack_layout(capsule)
+    _require_contiguous(shape, strides, 1)
+    ready = None if stream is None else _native.fence(stream, address)
+    return Memory(address, size, readonly, (buffer, capsule), ready)
+
+
+def _from_cuda_array(buffer: Any, interface: dict[str, Any]) -> Memory:
+    if interface.get("mask") is not None:
+        raise ValueError("masked arrays are not supported: pass the underlying array")
+    itemsize = int(interface["typestr"][2:].partition("[")[0])
+    _require_contiguous(interface["shape"], interface.get("strides"), itemsize)
+    address, readonly = interface["data"]
+    size = math.prod(interface["shape"]) * itemsize
+    # Before version 3 the interface names no stream, and the default one is the convention.
+    stream = interface.get("stream") if interface.get("version", 0) >= 3 else _LEGACY_STREAM
+    ready = None if stream is None else _native.fence(stream, address)
+    return Memory(address, size, bool(readonly), buffer, ready)
+
+
+def _require_contiguous(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
+    if strides is None or 0 in shape:
+        return
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length != 1 and stride != unit:
+            raise ValueError(
+                f"the buffer is not C-contiguous (shape {tuple(shape)}, strides "
+                f"{tuple(strides)}): pass a contiguous one"
+            )
+        unit *= length
+
+
+class Registration:
+    """Keeps a GPU buffer registered, which opens the `direct` route to it.
+
+    Registering is optional. It pays for a buffer that is used many times, on a machine
+    with the kernel module. The buffer stays allocated until the registration is closed.
+    """
+
+    def __init__(self, buffer: object) -> None:
+        memory = memory_of(buffer)
+        _native.register(memory.address, memory.size)
+        self._release = weakref.finalize(self, _deregister, memory)
+        self._release.atexit = False
+
+    def close(self) -> None:
+        """Deregisters the buffer. A second call does nothing."""
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _deregister(memory: Memory) -> None:
+    _native.deregister(memory.address)

@@ -1,0 +1,170 @@
+"""The `torch.save` archive in which a checkpoint keeps each tensor.
+
+It is a zip file without compression, so a tensor's bytes lie in one range of it, and the
+engine can move them. This file deals with the bytes around that range.
+"""
+
+import collections
+import functools
+import io
+import os
+import pickle
+import struct
+import sys
+import zipfile
+from typing import Any
+
+import torch
+
+from ._reader import span
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Signature, lengths of the name and the extra field.
+_MAX_RECORD = 1 << 16
+_STORAGE_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexDoubleStorage": torch.complex128,
+    "ComplexFloatStorage": torch.complex64,
+    "UntypedStorage": torch.uint8,
+}
+
+
+class _Envelope:
+    """Receives an archive from `torch.save`, which seeks over the tensor's bytes."""
+
+    def __init__(self) -> None:
+        self.parts = [bytearray()]
+        self.skipped = 0
+
+    def write(self, data: bytes) -> int:
+        self.parts[-1] += data
+        return len(data)
+
+    def seek(self, distance: int, _whence: int) -> None:
+        self.parts.append(bytearray())
+        self.skipped += distance
+
+    def flush(self) -> None:
+        pass
+
+
+@functools.lru_cache(maxsize=4096)
+def envelope(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes]:
+    """The bytes of an archive before and after those of a contiguous tensor that is not empty."""
+    size = shape.numel() * dtype.itemsize
+    # The storage is never touched, so it takes address space but no memory.
+    storage = torch.UntypedStorage(size, device="cpu")
+    blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+    archive = _Envelope()
+    with torch.serialization.skip_data():
+        torch.save(blank, archive)  # type: ignore[arg-type]
+    if len(archive.parts) != 2 or archive.skipped != size:
+        raise RuntimeError(f"gpudio does not know the archives of PyTorch {torch.__version__}")
+    return bytes(archive.parts[0]), bytes(archive.parts[1])
+
+
+class _Window(io.RawIOBase):
+    """A range of a file, as a file."""
+
+    def __init__(self, fd: int, offset: int, length: int) -> None:
+        self._fd, self._offset, self._length, self._position = fd, offset, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, distance: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._length)[whence] + distance, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._length - self._position, 0)
+        size = left if size < 0 else min(size, left)
+        data = os.pread(self._fd, size, self._offset + self._position)
+        self._position += len(data)
+        return data
+
+
+def locate(fd: int, offset: int, length: int) -> tuple[int, torch.Tensor] | None:
+    """Where the storage of the archive at `offset` begins, and its tensor's layout.
+
+    Gives None for anything but a plain tensor, which is left to `torch.load`.
+    Raises `zipfile.BadZipFile` for a damaged archive.
+    """
+    window = _Window(fd, offset, length)
+    with zipfile.ZipFile(window) as archive:
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+    def start_of(record: zipfile.ZipInfo) -> int:
+        window.seek(record.header_offset)
+        header = window.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+        signature, name, extra = _LOCAL_HEADER.unpack(header)
+        start: int = record.header_offset + _LOCAL_HEADER.size + name + extra
+        if signature != b"PK\x03\x04" or start + record.file_size > length:
+            raise zipfile.BadZipFile(f"the header of {record.filename} is damaged")
+        return start
+
+    def content(name: str) -> bytes:
+        # Not ZipFile.read: PyTorch may leave checksums out, and never checks them.
+        window.seek(start_of(records[name]))
+        return window.read(min(records[name].file_size, _MAX_RECORD))
+
+    if (
+        not {"data.pkl", "data/0", "byteorder"} <= records.keys()
+        or any(record.compress_type != zipfile.ZIP_STORED for record in records.values())
+        or content("byteorder") != sys.byteorder.encode()
+    ):
+        return None
+    layout = _layout(content("data.pkl"))
+    if layout is None:
+        return None
+    storage = records["data/0"]
+    if layout.storage_offset() * layout.itemsize + span(layout) > storage.file_size:
+        raise zipfile.BadZipFile("the tensor is larger than its storage")
+    return offset + start_of(storage), layout
+
+
+class _LayoutUnpickler(pickle.Unpickler):
+    """Understands the pickle of a plain tensor, and runs no code that the pickle names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return functools.partial(_rebuild, name == "_rebuild_tensor_v3")
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module in ("torch", "torch.storage"):
+            dtype = _STORAGE_DTYPES.get(name) or vars(torch).get(name)
+            if isinstance(dtype, torch.dtype):
+                return dtype
+        raise pickle.UnpicklingError(f"{module}.{name}")
+
+    def persistent_load(self, storage: Any) -> Any:
+        _, dtype, key, *_ = storage
+        if key != "0":
+            raise pickle.UnpicklingError("more than one storage")
+        return dtype
+
+
+def _rebuild(names_dtype: bool, dtype: Any, offset: int, *arguments: Any) -> torch.Tensor:
+    shape, strides, _requires_grad, _hooks, *rest = arguments
+    if names_dtype:
+        dtype = rest.pop(0)
+    if any(rest):
+        raise pickle.UnpicklingError("a conjugated or negated view")
+    return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(pickled: bytes) -> torch.Tensor | None:
+    try:
+        layout = _LayoutUnpickler(io.BytesIO(pickled)).load()
+    except Exception:  # Whatever it is, torch.load will read it or say what is wrong with it.
+        return None
+    return layout if isinstance(layout, torch.Tensor) else None

@@ -1,0 +1,133 @@
+"""The safetensors format: its headers, its dtypes and the index of a sharded model."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from .. import _native
+
+try:
+    from safetensors import SafetensorError
+except ImportError:
+
+    class SafetensorError(Exception):  # type: ignore[no-redef]
+        """Stands in where safetensors is not installed."""
+
+
+class FormatError(SafetensorError, ValueError):  # type: ignore[misc,unused-ignore]
+    """A model or checkpoint is truncated, inconsistent or in another format."""
+
+
+INDEX_SUFFIX = ".index.json"
+_MAX_JSON = 100_000_000  # The format's limit for a header. We apply it to an index as well.
+_LENGTH_BYTES = 8
+_TORCH_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+}
+_DTYPES: dict[str, torch.dtype] = {
+    code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+Entry = tuple[str, list[int], int]
+"""A tensor in a header: the code of its dtype, its shape and its offset in the file."""
+
+
+def read_header(file: _native.File, path: Path) -> dict[str, Entry]:
+    """The tensors of a file, in the order of their data, checked against the file's size."""
+    fd = file.fileno()
+    size = os.fstat(fd).st_size
+    prefix = os.pread(fd, _LENGTH_BYTES, 0)
+    length = int.from_bytes(prefix, "little")
+    start = _LENGTH_BYTES + length
+    if prefix == b"version ":
+        raise FormatError(f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`")
+    if length > _MAX_JSON:
+        raise FormatError(
+            f"{path} is not a safetensors file: its header would have {length} bytes, "
+            f"and the limit is {_MAX_JSON}"
+        )
+    if start > size:
+        raise FormatError(f"{path} is truncated: it ends within its header, at {size} bytes")
+    try:
+        tensors = _native.parse_header(os.pread(fd, length, _LENGTH_BYTES))
+    except ValueError as error:
+        raise FormatError(f"{path} has an invalid header: {error}") from None
+    end = start + (tensors[-1][4] if tensors else 0)
+    if end != size:
+        fault = "is truncated" if end > size else "has data beyond its tensors"
+        raise FormatError(f"{path} {fault}: the header describes {end} bytes, but there are {size}")
+    return {name: (code, shape, start + offset) for name, code, shape, offset, _ in tensors}
+
+
+def layout_of(path: Path, name: str, entry: Entry) -> torch.Tensor:
+    """A tensor without data that has the entry's shape and dtype."""
+    code, shape, _ = entry
+    if code not in _DTYPES:
+        raise FormatError(f"{path}: PyTorch {torch.__version__} has no dtype {code} for {name!r}")
+    if code == "F4":  # The format counts 4-bit values; PyTorch counts pairs of them.
+        if not shape or shape[-1] % 2:
+            raise FormatError(f"{path}: {name!r} has 4-bit values in rows of odd length")
+        shape = [*shape[:-1], shape[-1] // 2]
+    try:
+        return torch.empty(shape, dtype=_DTYPES[code], device="meta")
+    except (RuntimeError, TypeError):
+        raise FormatError(f"{path}: {name!r} has the impossible shape {shape}") from None
+
+
+def build_header(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None
+) -> tuple[bytes, list[str]]:
+    """The first bytes of a file of these tensors, and the order in which their data follows."""
+    entries = []
+    for name, tensor in tensors.items():
+        code, shape = _CODES.get(tensor.dtype), list(tensor.shape)
+        if code is None or (code == "F4" and not shape):
+            raise ValueError(f"safetensors cannot hold {name!r}, a {tensor.dtype}: convert it")
+        if code == "F4":
+            shape[-1] *= 2
+        entries.append((name, code, shape))
+    text, order = _native.build_header(entries, None if metadata is None else dict(metadata))
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    if len(text) > _MAX_JSON:
+        raise ValueError(f"the header would have {len(text)} bytes, and the limit is {_MAX_JSON}")
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """For each tensor of a sharded model, the path of its shard relative to the index."""
+    if path.stat().st_size > _MAX_JSON:
+        raise FormatError(f"{path} is too large for an index: the limit is {_MAX_JSON} bytes")
+    try:
+        index = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise FormatError(f'{path} has no "weight_map" from tensor names to file names')
+    for shard in set(shards.values()):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise FormatError(f"{path} names the shard {shard!r}, which is outside its folder")
+    return shards

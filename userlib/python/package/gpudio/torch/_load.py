@@ -1,0 +1,143 @@
+"""Loads safetensors models: whole, some of their tensors, or slices of them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import EllipsisType
+
+import torch
+
+from .._file import StrPath, open_native
+from ._format import INDEX_SUFFIX, FormatError, layout_of, read_header, read_index
+from ._reader import Reader, Stored
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a tensor that is split along `dim` as `torch.chunk` splits it."""
+
+    dim: int
+    rank: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise ValueError(f"rank {self.rank} is not in a world of size {self.world_size}")
+
+
+_Axis = int | slice | EllipsisType
+Part = Shard | _Axis | tuple[_Axis, ...] | None
+Slices = Mapping[str, Part] | Callable[[str, torch.Size], Part]
+
+
+def load_file(
+    filename: StrPath,
+    device: str | int | torch.device = "cpu",
+    *,
+    keys: Iterable[str] | Callable[[str], bool] | None = None,
+    slices: Slices | None = None,
+    backend: str | None = None,
+) -> dict[str, torch.Tensor]:
+    """Loads a safetensors model onto `device`, in order with the current CUDA stream.
+
+    Args:
+        filename: a `.safetensors` file, the index of a sharded model, or a folder with either.
+        device: where the tensors go.
+        keys: the names to load, or a test for a name. All by default.
+        slices: the part of each tensor to load, by name or as a function of name and shape.
+            A part is a `Shard`, an index such as `numpy.s_[:, 10:20]`, or None for the whole.
+        backend: accepted as safetensors accepts it, and ignored.
+
+    Raises:
+        FormatError: a file is truncated or inconsistent.
+        KeyError: `keys` or `slices` names a tensor that the model lacks.
+    """
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    selection = _Selection(keys, slices)
+    path = _find_model(Path(filename))
+    tensors: dict[str, torch.Tensor] = {}
+    with Reader() as reader:
+        for shard, listed in _shards(path, selection).items():
+            file = open_native(shard, os.O_RDONLY)
+            header = read_header(file, shard)
+            if listed is None:
+                wanted = selection.choose(path, header)
+            else:
+                wanted = listed
+                if missing := sorted(listed - header.keys()):
+                    raise FormatError(f"{path} puts {missing[0]!r} in {shard}, which lacks it")
+            for name, entry in header.items():
+                if name in wanted:
+                    layout = selection.cut(name, layout_of(shard, name, entry))
+                    tensors[name] = torch.empty(layout.shape, dtype=layout.dtype, device=device)
+                    reader.read(Stored(file, shard, entry[2], layout), tensors[name])
+    return tensors
+
+
+class _Selection:
+    """Which tensors the caller wants, and which part of each."""
+
+    def __init__(
+        self, keys: Iterable[str] | Callable[[str], bool] | None, slices: Slices | None
+    ) -> None:
+        if isinstance(keys, str):
+            raise TypeError(f"keys is one string: pass a list, as in keys=[{keys!r}]")
+        self._keys = keys if keys is None or callable(keys) else set(keys)
+        self._slices: Slices = {} if slices is None else slices
+
+    def choose(self, path: Path, names: Iterable[str]) -> set[str]:
+        """The wanted ones among all the names of a model."""
+        present = set(names)
+        named = set() if callable(self._slices) else set(self._slices)
+        if isinstance(self._keys, set):
+            named |= self._keys
+        if missing := sorted(named - present):
+            raise KeyError(f"{path} has no tensor {', '.join(map(repr, missing[:5]))}")
+        if callable(self._keys):
+            return set(filter(self._keys, present))
+        return present if self._keys is None else self._keys
+
+    def cut(self, name: str, layout: torch.Tensor) -> torch.Tensor:
+        """The wanted part of a tensor, as a view."""
+        slices = self._slices
+        part = slices(name, layout.shape) if callable(slices) else slices.get(name)
+        if part is None:
+            return layout
+        try:
+            if isinstance(part, Shard):
+                length = layout.size(part.dim)
+                step = -(-length // part.world_size)
+                start = min(part.rank * step, length)
+                return layout.narrow(part.dim, start, min(step, length - start))
+            # Any other index makes a copy, which no longer says where the values lie.
+            axes = part if isinstance(part, tuple) else (part,)
+            if not all(type(axis) in (int, slice, EllipsisType) for axis in axes):
+                raise TypeError("use a Shard, or integers, slices and an ellipsis")
+            return layout[part]
+        except (IndexError, TypeError, ValueError) as error:
+            shape = tuple(layout.shape)
+            raise type(error)(f"cannot take {part} of {name!r} {shape}: {error}") from None
+
+
+def _find_model(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    found = sorted(path.glob(f"*.safetensors{INDEX_SUFFIX}")) or sorted(path.glob("*.safetensors"))
+    if not found:
+        raise FileNotFoundError(f"{path} holds no .safetensors file and no index")
+    if len(found) > 1:
+        names = ", ".join(file.name for file in found[:5])
+        raise ValueError(f"{path} holds several models, or shards without an index ({names})")
+    return found[0]
+
+
+def _shards(path: Path, selection: _Selection) -> Mapping[Path, set[str] | None]:
+    """The files to read, each with the wanted tensors that the index puts in it."""
+    if path.suffix != ".json":
+        return {path: None}
+    index = read_index(path)
+    shards: dict[str, set[str]] = {}
+    for name in selection.choose(path, index):
+        shards.setdefault(index[name], set()).add(name)
+    return {path.parent / shard: shards[shard] for shard in sorted(shards)}

@@ -1,0 +1,192 @@
+//! Requests that are submitted together and waited for together.
+
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use gpudio::{Engine, Request};
+use pyo3::prelude::*;
+
+use crate::engine::{File, direction, engine};
+use crate::error::{exception, file_exception};
+use crate::memory::Fence;
+use crate::tickets::Tickets;
+
+/// A file, an offset in it, a buffer's address, an offset in that, and a size.
+type Entry = (Py<File>, u64, u64, u64, u64);
+
+struct State {
+    left: usize,
+    counts: Vec<u64>,
+    /// The first request that failed.
+    failure: Option<(usize, gpudio::Error)>,
+}
+
+/// What the engine's threads share with the waiters.
+struct Progress {
+    state: Mutex<State>,
+    finished: Condvar,
+    ticket: Option<(Sender<u64>, u64)>,
+}
+
+impl Progress {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Records the outcome of request `index`, which settles `settled` requests.
+    fn record(&self, index: usize, outcome: gpudio::Result<u64>, settled: usize) {
+        let mut state = self.lock();
+        match outcome {
+            Ok(bytes) => state.counts[index] = bytes,
+            Err(_) if (state.failure.as_ref()).is_some_and(|(first, _)| *first < index) => {}
+            Err(error) => state.failure = Some((index, error)),
+        }
+        state.left -= settled;
+        if state.left == 0 {
+            drop(state);
+            self.announce();
+        }
+    }
+
+    fn announce(&self) {
+        self.finished.notify_all();
+        if let Some((sender, number)) = &self.ticket {
+            // Nobody listens once the interpreter has ended.
+            let _ = sender.send(*number);
+        }
+    }
+
+    fn wait(&self) -> MutexGuard<'_, State> {
+        let state = self
+            .finished
+            .wait_while(self.lock(), |state| state.left != 0);
+        state.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn start(self: Arc<Self>, engine: &Engine, requests: Vec<Request>, after: Option<&Fence>) {
+        if let Some(Err(error)) = after.map(|fence| fence.0.synchronize()) {
+            return self.record(0, Err(error.into()), requests.len());
+        }
+        engine.submit(requests, move |index, outcome| {
+            self.record(index, outcome.map(|transfer| transfer.bytes), 1);
+        });
+    }
+}
+
+/// Requests in flight. Dropping it waits for them, so their memory always outlives them.
+#[pyclass(frozen, module = "gpudio._native")]
+pub struct Batch {
+    progress: Arc<Progress>,
+    files: Vec<Py<File>>,
+    /// A forked child inherits the batch, but not the threads that would finish it.
+    process: u32,
+    /// Owns the memory, until a wait has seen the end.
+    keep: Mutex<Option<Py<PyAny>>>,
+}
+
+#[pymethods]
+impl Batch {
+    /// Starts the requests once `after` has passed, and posts `ticket` when all have ended.
+    /// `keep` must own their memory.
+    #[new]
+    #[pyo3(signature = (write, entries, keep, after = None, ticket = None))]
+    fn new(
+        py: Python<'_>,
+        write: bool,
+        entries: Vec<Entry>,
+        keep: Py<PyAny>,
+        after: Option<Py<Fence>>,
+        ticket: Option<(Py<Tickets>, u64)>,
+    ) -> PyResult<Self> {
+        let engine = engine()?;
+        let (requests, files) = requests(write, entries);
+        let progress = Arc::new(Progress {
+            state: Mutex::new(State {
+                left: requests.len(),
+                counts: vec![0; requests.len()],
+                failure: None,
+            }),
+            finished: Condvar::new(),
+            ticket: ticket.map(|(tickets, number)| (tickets.get().sender.clone(), number)),
+        });
+        let shared = Arc::clone(&progress);
+        match after {
+            _ if requests.is_empty() => shared.announce(),
+            None => py.detach(|| shared.start(engine, requests, None)),
+            Some(fence) => {
+                let fence = fence.get().clone();
+                let gate = std::thread::Builder::new().name("gpudio-fence".into());
+                gate.spawn(move || shared.start(engine, requests, Some(&fence)))?;
+            }
+        }
+        Ok(Batch {
+            progress,
+            files,
+            process: std::process::id(),
+            keep: Mutex::new(Some(keep)),
+        })
+    }
+
+    /// Waits for all requests. Gives their byte counts, or raises the first one's failure.
+    fn wait(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        if self.process != std::process::id() {
+            return Err(exception("this I/O was started by the parent process"));
+        }
+        let outcome = py.detach(|| {
+            let state = self.progress.wait();
+            match &state.failure {
+                None => Ok(state.counts.clone()),
+                Some((index, error)) => Err(file_exception(error, self.path(*index))),
+            }
+        });
+        // The caller may resize or close its buffer as soon as it has the result.
+        let keep = self.keep.lock().map(|mut keep| keep.take());
+        drop(keep);
+        outcome
+    }
+}
+
+impl Batch {
+    fn path(&self, index: usize) -> &PathBuf {
+        &self.files[index].get().path
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        if self.process == std::process::id() && self.progress.lock().left != 0 {
+            let wait = || drop(self.progress.wait());
+            if Python::try_attach(|py| py.detach(wait)).is_none() {
+                wait();
+            }
+        }
+    }
+}
+
+fn requests(write: bool, entries: Vec<Entry>) -> (Vec<Request>, Vec<Py<File>>) {
+    let request = |(file, offset, base, buffer_offset, len): Entry| {
+        let handle = &file.get().file;
+        // SAFETY: the Python half has checked the range against its buffer, and the caller holds
+        // the buffer until the request has ended.
+        let request =
+            unsafe { Request::new(handle, direction(write), offset, base, buffer_offset, len) };
+        (request, file)
+    };
+    entries.into_iter().map(request).unzip()
+}
+
+/// Runs one request on the calling thread, which spares a small one two wake-ups.
+#[pyfunction]
+pub fn run(py: Python<'_>, write: bool, entry: Entry, after: Option<Py<Fence>>) -> PyResult<u64> {
+    let engine = engine()?;
+    let (mut requests, files) = requests(write, vec![entry]);
+    let outcome = py.detach(|| {
+        after
+            .as_ref()
+            .map_or(Ok(()), |fence| fence.get().0.synchronize())?;
+        engine.run(requests.remove(0))
+    });
+    let transfer = outcome.map_err(|error| file_exception(&error, &files[0].get().path))?;
+    Ok(transfer.bytes)
+}

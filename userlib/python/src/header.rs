@@ -1,0 +1,65 @@
+//! The JSON header of a safetensors file, read and written by the `safetensors` crate.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+/// A tensor's name, dtype and shape.
+type Described = (String, String, Vec<usize>);
+/// The same, and the start and end of its bytes after the header.
+type Placed = (String, String, Vec<usize>, usize, usize);
+
+fn invalid(error: impl ToString) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+/// The tensors in the order of their data, which has no gap or overlap and fits their shapes.
+#[pyfunction]
+pub fn parse_header(py: Python<'_>, text: &[u8]) -> PyResult<Vec<Placed>> {
+    let header: Metadata = py
+        .detach(|| serde_json::from_slice(text))
+        .map_err(invalid)?;
+    let mut tensors: Vec<_> = header.tensors().into_iter().collect();
+    tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+    let placed = tensors.into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        (name, info.dtype.to_string(), info.shape.clone(), start, end)
+    });
+    Ok(placed.collect())
+}
+
+/// A header, and the order in which the tensors' data must follow it.
+#[pyfunction]
+pub fn build_header(
+    tensors: Vec<Described>,
+    metadata: Option<HashMap<String, String>>,
+) -> PyResult<(Vec<u8>, Vec<String>)> {
+    let mut typed = Vec::with_capacity(tensors.len());
+    for (name, dtype, shape) in tensors {
+        let dtype: Dtype = serde_json::from_value(dtype.into()).map_err(invalid)?;
+        typed.push((Reverse(dtype), name, shape));
+    }
+    // Widest first, as safetensors orders them: each then lies at a multiple of its width.
+    typed.sort();
+    let mut end = 0;
+    let mut placed = Vec::with_capacity(typed.len());
+    for (Reverse(dtype), name, shape) in typed {
+        let bits = (shape.iter()).try_fold(dtype.bitsize(), |bits, &n| bits.checked_mul(n));
+        let start = end;
+        end += bits.ok_or_else(|| invalid(format!("the shape of {name:?} is too large")))? / 8;
+        let data_offsets = (start, end);
+        let info = TensorInfo {
+            dtype,
+            shape,
+            data_offsets,
+        };
+        placed.push((name, info));
+    }
+    let header = Metadata::new(metadata, placed).map_err(invalid)?;
+    let text = serde_json::to_vec(&header).map_err(invalid)?;
+    Ok((text, header.offset_keys()))
+}
