@@ -17,9 +17,7 @@ const MAX_DEPTH: usize = 32;
 pub(super) const BOM: char = '\u{feff}';
 
 /// The bytes of a settings file, or `None` if there is no such file.
-pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, SettingsError> {
-    let fail = |cause: String| SettingsError::in_file(path, None, cause);
-    let unreadable = |error: io::Error| fail(format!("cannot read the settings: {error}"));
+pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
     // A named pipe with no writer must not hang the caller.
     let opened = OpenOptions::new()
         .read(true)
@@ -29,16 +27,18 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, SettingsError> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)) => {
             return Ok(None);
         }
-        other => other.map_err(unreadable)?,
+        other => other?,
     };
     let mut bytes = Vec::new();
-    file.take(MAX_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .map_err(unreadable)?;
+    file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(fail("a settings file may hold at most 1 MiB".to_owned()));
+        return Err(io::Error::other("the file may hold at most 1 MiB"));
     }
     Ok(Some(bytes))
+}
+
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> SettingsError {
+    SettingsError::in_file(path, None, format!("cannot read the settings: {error}"))
 }
 
 /// The text of one settings file.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use jsonc_parser::ast::{Object, Value as Json};
@@ -89,7 +90,7 @@ pub struct Loaded {
     pub entries: Vec<Entry>,
     /// The settings file, if there was one.
     pub file: Option<PathBuf>,
-    /// What was passed over: unknown keys, and bad values of keys that have no effect.
+    /// What was passed over: a forbidden file, unknown keys, and bad values of keys with no effect.
     pub warnings: Vec<SettingsError>,
     /// The entries as their sources gave them.
     given: Vec<Entry>,
@@ -135,8 +136,14 @@ impl Loaded {
     ) -> Result<Loaded, SettingsError> {
         let mut loaded = Loaded::default();
         if let Some(path) = file {
-            if let Some(bytes) = document::read(path)? {
-                loaded.read_file(path, &bytes)?;
+            match document::read(path) {
+                Ok(Some(bytes)) => loaded.read_file(path, &bytes)?,
+                Ok(None) => {}
+                // A user who may not read the machine's file cannot mend it either.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    loaded.warnings.push(document::unreadable(path, &error));
+                }
+                Err(error) => return Err(document::unreadable(path, &error)),
             }
         }
         for key in KEYS {

@@ -22,7 +22,8 @@ pub fn save_tuning(path: &Path, tuning: &MountTuning) -> Result<(), SettingsErro
         .map_err(|error| fail(error.to_string()))?;
     let folder = lock_folder(&target).map_err(|error| fail(error.to_string()))?;
 
-    let old = document::read(path)?.unwrap_or_default();
+    let old = document::read(path).map_err(|error| document::unreadable(path, &error))?;
+    let old = old.unwrap_or_default();
     Loaded::default().read_file(path, &old)?;
     let new = edit(&old, tuning).map_err(fail)?;
 

@@ -118,7 +118,7 @@ fn a_broken_file_gives_its_name_line_and_cause() {
         ("[".repeat(100_000), ":1: settings may nest at most 32 deep"),
         (
             " ".repeat(2 << 20),
-            ": a settings file may hold at most 1 MiB",
+            ": cannot read the settings: the file may hold at most 1 MiB",
         ),
     ] {
         let message = load(text, &[]).unwrap_err().to_string();
