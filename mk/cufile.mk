@@ -1,0 +1,38 @@
+# The tests of libcufile.so.0, and the programs that they run. See docs/cufile.md.
+
+.PHONY: cufile-tests test-cufile
+HOST_SUITES += test-cufile
+
+CUFILE_OUT := build/cufile-tests
+CUFILE_HEADER := userlib/cufile/include/cufile.h
+CUFILE_CC = $(CC) -O1 -Wall -Wextra -Werror -Lbuild/lib -Lbuild/standin -o $@ $<
+CUFILE_OURS := -I$(dir $(CUFILE_HEADER))
+CUFILE_THEIRS := -isystem $(CUFILE_OUT)/nvidia/include
+
+cufile-tests: $(addprefix $(CUFILE_OUT)/,layout.json storage.so exits roundtrip roundtrip-nvidia)
+
+test-cufile: cufile-tests
+	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TOOLS)/pytest -q -p no:cacheprovider tests/cufile $(PYTEST_FLAGS)
+
+# NVIDIA's headers and library, only to compare with.
+$(CUFILE_OUT)/nvidia.installed: tests/cufile/requirements.txt
+	@mkdir -p $(@D)
+	venv=$$(scripts/venv cufile $< --no-deps) && ln -sfn "$$venv"/lib/python*/site-packages/nvidia/cu13 $(@D)/nvidia
+	@touch $@
+
+$(CUFILE_OUT)/layout.json: tests/cufile/layout.py $(CUFILE_HEADER)
+	@mkdir -p $(@D)
+	python3 $^ >$@
+
+$(CUFILE_OUT)/storage.so: tests/cufile/storage.c | all $(CUFILE_OUT)/layout.json
+	$(CUFILE_CC) -shared -fPIC -Wl,--no-as-needed -lcufile -Wl,-rpath,'$$ORIGIN/../lib'
+
+$(CUFILE_OUT)/exits: tests/cufile/exits.c $(CUFILE_HEADER) $(CUFILE_OUT)/nvidia.installed | standin
+	$(CUFILE_CC) $(CUFILE_OURS) $(CUFILE_THEIRS) -lcuda -ldl -pthread
+
+$(CUFILE_OUT)/roundtrip: userlib/cufile/examples/roundtrip.c $(CUFILE_HEADER) $(CUFILE_OUT)/nvidia.installed | all standin
+	$(CUFILE_CC) $(CUFILE_OURS) $(CUFILE_THEIRS) -lcufile -lcuda
+
+# As a program that exists today was built: with NVIDIA's header, against NVIDIA's library.
+$(CUFILE_OUT)/roundtrip-nvidia: userlib/cufile/examples/roundtrip.c $(CUFILE_OUT)/nvidia.installed | standin
+	$(CUFILE_CC) $(CUFILE_THEIRS) $(CUFILE_OUT)/nvidia/lib/libcufile.so.0 -lcuda

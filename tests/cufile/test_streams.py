@@ -1,0 +1,190 @@
+"""Reads and writes in stream order."""
+
+import os
+
+import pytest
+from binding import StreamIo
+from rig import KIB, KINDS, MIB, noise, same
+
+NOT_READY = 600
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_io_waits_for_the_stream_and_the_stream_for_it(rig, kind):
+    lib, cuda, size = rig.lib, rig.cuda, 2 * MIB + 3
+    data, path, stream = noise(size), rig.file(), cuda.stream()
+    first, last = rig.buffer(size).put(data), rig.buffer(size)
+    source, target = rig.buffer(size, kind), rig.buffer(size, kind)
+    handle, pageable = rig.handle(path), kind == "host"
+    with rig.held(stream):
+        # A copy with pageable memory would wait for the stream.
+        if pageable:
+            source.put(data)
+        else:
+            cuda.call("cuMemcpyAsync", source.address, first.address, size, stream)
+        write = lib.enqueue("WriteAsync", handle, source.address, stream, size, 5)
+        read = lib.enqueue("ReadAsync", handle, target.address, stream, size, 5)
+        if not pageable:
+            cuda.call("cuMemcpyAsync", last.address, target.address, size, stream)
+        assert (write.result, read.result, path.stat().st_size) == (write.UNSET, read.UNSET, 0)
+    cuda.synchronize(stream)
+    assert (write.result, read.result) == (size, size)
+    (target if pageable else last).holds(data)
+    same(path.read_bytes(), bytes(5) + data)
+    assert sum(lib.routes("read", handle).values()) == size
+
+
+@pytest.mark.parametrize("stream", [0, 1, 2, "blocking"], ids=["null", "legacy", "thread", "own"])
+def test_default_and_blocking_streams_work(rig, stream):
+    stream = rig.cuda.stream(blocking=True) if stream == "blocking" else stream
+    data, buffer = noise(3 * MIB), rig.buffer(4 * MIB)
+    io = rig.lib.enqueue("ReadAsync", rig.handle(data), buffer.address, stream, 4 * MIB)
+    rig.cuda.synchronize(stream)
+    assert io.result == len(data)
+    buffer.holds(data)
+
+
+@pytest.mark.parametrize("flags", [None, 0, 1, 2, 4, 7, 15])
+def test_flags_say_which_arguments_are_read_at_the_call(rig, flags):
+    data, buffer, stream = noise(64 * KIB), rig.buffer(64 * KIB), rig.cuda.stream()
+    handle = rig.handle(data)
+    assert rig.lib.StreamRegister(stream, 7) == rig.lib.StreamDeregister(stream) == 0
+    if flags is not None:
+        assert rig.lib.StreamRegister(stream, flags) == 0
+    old, new = (8192, 4096, 12288), (4096, 16384, 0)
+    with rig.held(stream):
+        io = rig.lib.enqueue("ReadAsync", handle, buffer.address, stream, *old)
+        io.values[:3] = new
+    rig.cuda.synchronize(stream)
+    fixed = [(flags or 0) & bit for bit in (4, 2, 1)]
+    size, at, start = (old[index] if fixed[index] else new[index] for index in range(3))
+    assert io.result == size
+    buffer.holds(data[at : at + size], start)
+
+
+def test_a_size_may_grow_or_come_from_an_earlier_result(rig):
+    lib, data, buffer, stream = rig.lib, noise(3 * MIB), rig.buffer(4 * MIB), rig.cuda.stream()
+    source, copy, write = rig.handle(data), rig.file(), StreamIo(0)
+    with rig.held(stream):
+        read = lib.enqueue("ReadAsync", source, buffer.address, stream, 1)
+        read.values[0] = 4 * MIB
+        pointers = read.pointers[3], *write.pointers[1:]
+        assert lib.WriteAsync(rig.handle(copy), buffer.address, *pointers, stream) == 0
+    rig.cuda.synchronize(stream)
+    assert (read.result, write.result) == (len(data), len(data))
+    same(copy.read_bytes(), data)
+
+
+@pytest.mark.parametrize("direct", [0, os.O_DIRECT], ids=["buffered", "direct"])
+def test_1024_queued_pairs_run_in_order(rig, direct):
+    lib, size, count, stream = rig.lib, 4 * KIB, 1024, rig.cuda.stream()
+    data = noise(size * count)
+    source, target = rig.buffer(len(data)).put(data), rig.buffer(len(data))
+    handle, ios = rig.handle(b"", os.O_RDWR | direct), []
+    for at in range(0, len(data), size):
+        ios.append(lib.enqueue("WriteAsync", handle, source.address, stream, size, 0, at))
+        ios.append(lib.enqueue("ReadAsync", handle, target.address, stream, size, 0, at))
+    rig.cuda.synchronize(stream)
+    assert {io.result for io in ios} == {size}
+    target.holds(data)
+
+
+def test_reads_of_64_mib(rig):
+    data, buffer, stream = noise(64 * MIB + 1), rig.buffer(64 * MIB), rig.cuda.stream()
+    handle = rig.handle(data)
+    ios = [
+        rig.lib.enqueue("ReadAsync", handle, buffer.address, stream, 64 * MIB, n) for n in (0, 1)
+    ]
+    rig.cuda.synchronize(stream)
+    assert [io.result for io in ios] == [64 * MIB] * 2
+    buffer.holds(data[1:])
+    assert rig.lib.gpu_bytes("read") == 128 * MIB
+
+
+def test_eight_streams_wait_for_slow_storage_together(rig):
+    storage = rig.storage()
+    data, buffer = noise(8 * 4096), rig.buffer(8 * 4096)
+    path = rig.file(data)
+    handle, streams = rig.handle(path), [rig.cuda.stream() for _ in range(8)]
+    rig.evict(path)
+    storage.storage_hold(1)
+    ios = [
+        rig.lib.enqueue("ReadAsync", handle, buffer.address, stream, 4096, n * 4096, n * 4096)
+        for n, stream in enumerate(streams)
+    ]
+    storage.storage_await(8)
+    assert {rig.cuda.status("cuStreamQuery", stream) for stream in streams} == {NOT_READY}
+    storage.storage_hold(0)
+    for stream in streams:
+        rig.cuda.synchronize(stream)
+    assert {io.result for io in ios} == {4096}
+    buffer.holds(data)
+
+
+def test_32_streams_that_share_one_hardware_queue_all_finish(rig):
+    rig.env(CUDA_DEVICE_MAX_CONNECTIONS=1, CUDA_STANDIN_QUEUES=1)
+    size = 300 * KIB
+    data, buffer, path = noise(32 * size), rig.buffer(32 * size), rig.file()
+    source, copy, streams = (
+        rig.handle(data),
+        rig.handle(path),
+        [rig.cuda.stream() for _ in range(32)],
+    )
+    ios = [
+        rig.lib.enqueue(name, handle, buffer.address, stream, size, n * size, n * size)
+        for name, handle in (("ReadAsync", source), ("WriteAsync", copy))
+        for n, stream in enumerate(streams)
+    ]
+    for stream in streams:
+        rig.cuda.synchronize(stream)
+    assert {io.result for io in ios} == {size}
+    same(path.read_bytes(), data)
+
+
+def test_a_held_stream_delays_no_other_io(rig):
+    lib, data, buffer = rig.lib, noise(2 * MIB), rig.buffer(2 * MIB)
+    handle, slow, quick = rig.handle(data), rig.cuda.stream(), rig.cuda.stream()
+    with rig.held(slow):
+        waiting = [lib.enqueue("ReadAsync", handle, buffer.address, slow, MIB) for _ in range(64)]
+        io = lib.enqueue("ReadAsync", handle, buffer.address, quick, 2 * MIB)
+        rig.cuda.synchronize(quick)
+        assert io.result == lib.Read(handle, buffer.address, 2 * MIB, 0, 0) == 2 * MIB
+    rig.cuda.synchronize(slow)
+    assert {io.result for io in waiting} == {MIB}
+
+
+def test_a_failed_operation_reports_and_the_stream_goes_on(rig):
+    lib, data, buffer, stream = rig.lib, noise(100), rig.buffer(100), rig.cuda.stream()
+    handle, base = rig.handle(data, os.O_RDONLY), buffer.address
+    assert lib.ReadAsync(handle + 1, base, *StreamIo(1).pointers, stream) == 5027
+    assert lib.ReadAsync(handle, base, *StreamIo(1).pointers[:3], 0, stream) == 5022
+    assert lib.StreamRegister(stream, 16) == lib.StreamDeregister(stream) == 5022
+    ios = [
+        lib.enqueue("WriteAsync", handle, base, stream, 10),
+        lib.enqueue("ReadAsync", handle, base, stream, 10, -1),
+        lib.enqueue("ReadAsync", handle, base, stream, 10, 0, 1 << 30),
+        lib.enqueue("ReadAsync", handle, base, stream, 0),
+        lib.enqueue("ReadAsync", handle, base, stream, 100),
+    ]
+    rig.cuda.synchronize(stream)
+    assert [io.result for io in ios] == [-1, -5022, -5014, 0, 100]
+    buffer.holds(data)
+
+
+@pytest.mark.parametrize("ending", ["HandleDeregister", "DriverClose"])
+def test_queued_io_never_reaches_the_next_file_with_that_descriptor(rig, ending):
+    lib, buffer, stream = rig.lib, rig.buffer(100), rig.cuda.stream()
+    fd, other = rig.open(rig.file()), rig.file(b"precious")
+    handle = lib.register(fd)
+    with rig.held(stream):
+        io = lib.enqueue("WriteAsync", handle, buffer.address, stream, 100)
+        getattr(lib, ending)(handle)
+        os.dup2(rig.open(other), fd)
+    rig.cuda.synchronize(stream)
+    assert (io.result, other.read_bytes()) == (-5027, b"precious")
+
+
+def test_a_capturing_stream_is_refused(rig):
+    handle, buffer, stream = rig.handle(b"data"), rig.buffer(4), rig.cuda.stream()
+    rig.cuda.call("cuStreamBeginCapture_v2", stream, 2)
+    assert rig.lib.ReadAsync(handle, buffer.address, *StreamIo(4).pointers, stream) == 5038
