@@ -1,7 +1,7 @@
 # What needs a real GPU: `make test-gpu` and `make bench`.
 #
-# For a GPU machine without Rust or a network, run `make gpu-binaries peers` elsewhere and copy the
-# checkout with its build/ folder. Where cargo is missing, or with PREBUILT=1, nothing is built.
+# For a GPU machine without Rust or a network, run `make gpu-binaries python peers` elsewhere and
+# copy the checkout with its build/ folder. Without cargo, or with PREBUILT=1, nothing is built.
 
 .PHONY: gpu-binaries peers test-gpu bench test-bench lint-bench
 HOST_SUITES += test-bench
@@ -30,10 +30,14 @@ test-gpu: $(if $(PREBUILT),,gpu-binaries)
 	$(if $(PREBUILT),,-python3 tests/bench/peers.py $(PEERS))
 	tests/gpu/run $(TESTS)
 
+PREBUILT_BENCH_MODEL = PYTHONPATH=build/python:$$(python3 tests/bench/peers.py --path loaders) \
+	$(BENCH_PYTHON) tests/python/bench/model.py $(BENCH_MODEL)
+
 bench: $(if $(PREBUILT),,gpu-binaries)
 	$(if $(PREBUILT),,python3 tests/bench/peers.py nvidia)
 	python3 tests/bench/bench.py $(BENCH) --json build/bench/results.json
 	python3 tests/bench/publish.py build/bench/results.json
+	$(if $(PREBUILT),$(PREBUILT_BENCH_MODEL),$(MAKE) bench-model)
 
 test-bench: gpu-binaries standin
 	$(TOOLS)/pytest -q -p no:cacheprovider tests/bench

@@ -41,6 +41,8 @@ class File:
         checked("cuFileHandleRegister", byref(handle), struct.pack("i4xi4xP", 1, self.fd, 0))
         self.handle = handle.value
         self._stream = new_stream()
+        # This loads the library's kernel, which like any first launch would wait for running ones.
+        checked("cuFileStreamRegister", self._stream, 0)
         self._batch = c_int64()
         checked("cuFileBatchIOSetUp", byref(self._batch), 8)
 
@@ -82,6 +84,7 @@ class File:
         queued.finished()
 
     def close(self):
+        checked("cuFileStreamDeregister", self._stream)
         _library.cuFileBatchIODestroy(self._batch)
         _library.cuFileHandleDeregister(c_int64(self.handle))
         os.close(self.fd)
