@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 
 use crate::exec::{PinnedPool, Pool};
 use crate::file::{Gates, PrivateTable};
-use crate::stream::Semaphores;
+
 use crate::{cuda, stats};
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(null_mut());
@@ -21,7 +21,7 @@ pub(crate) struct Process {
     pub contexts: cuda::Contexts,
     pub workers: Pool,
     pub pinned: PinnedPool,
-    pub semaphores: Semaphores,
+    
     pub private_table: PrivateTable,
     pub write_gates: Gates,
     /// Held while a descriptor is without its `O_DIRECT`.

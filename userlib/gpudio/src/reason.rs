@@ -112,6 +112,8 @@ reasons! {
     DefaultStreamBusy, "default_stream_busy",
         "work on the default stream may still touch this virtual memory",
         "synchronise first, or allocate the buffer with cudaMalloc";
+    WeakOrdering, "weak_ordering", "this GPU needs a flush after DMA, which a stream cannot wait for",
+        "use blocking or batch calls on this GPU";
     NoRelayMemory, "no_relay_memory", "there is no GPU memory for a relay buffer",
         "free GPU memory, raise GPUDIO_MAX_RELAY, or use aligned, registered buffers";
     UnalignedBuffer, "unaligned_buffer", "the buffer's address is not aligned as the disk needs",

@@ -165,22 +165,18 @@ impl Engine {
         open().map(Arc::new).map_err(Refused::now)
     }
 
-    /// Whether a range that is given from the start of a registration stays within it.
-    pub(crate) fn respects_registration(&self, base: u64, end: u64) -> bool {
+    /// Where the registration that starts at `base` ends, if that is before `end`.
+    pub(crate) fn registration_end(&self, base: u64, end: u64) -> Option<u64> {
         let by_start = sync::read(&self.0.registry.by_start);
-        let Some(registration) = by_start.get(&base).filter(|one| end - base > one.len) else {
-            return true;
-        };
+        let registration = Arc::clone(by_start.get(&base).filter(|one| end - base > one.len)?);
+        drop(by_start);
         // A buffer that was freed has no say over the one that took its address.
-        let mappings = registration
-            .device
-            .iter()
-            .flat_map(|device| device.mappings.first());
-        mappings.into_iter().any(|mapping| !mapping.is_current())
+        let first = registration.device.as_ref().and_then(|device| device.mappings.first());
+        first.is_none_or(Mapping::is_current).then_some(base + registration.len)
     }
 
-    /// The window through which a range can go `direct`. A request that is `in_stream_order` has
-    /// nothing to fear from the default stream.
+    /// The window through which a range can go `direct`. A request that is `in_stream_order` may
+    /// yet move within the registration, and has nothing to fear from the default stream.
     pub(crate) fn window_for(
         &self,
         start: u64,
@@ -203,7 +199,7 @@ impl Engine {
         let mut touched = range
             .mappings
             .iter()
-            .filter(|one| one.start < end && start < one.end);
+            .filter(|one| in_stream_order || (one.start < end && start < one.end));
         if touched.any(|mapping| !mapping.is_current()) {
             return Err(Reason::StaleRegistration);
         }

@@ -5,11 +5,13 @@ use std::sync::{Arc, Weak};
 
 use serde::Serialize;
 
-use crate::cuda::{Allocation, Gpu};
+use crate::cuda::{Allocation, Context, Gpu};
 use crate::exec::Task;
 use crate::file::{Access, Filesystem};
 use crate::plan::{Facts, Piece, Pieces, Policy, Terms, plan};
+use crate::peer::Link;
 use crate::routes::SMALL_READ;
+use crate::stream::Booking;
 use crate::{Direction, Error, File, Reason, Result, Route};
 
 /// From this size on it matters whether a buffered read will wait for the disk.
@@ -26,7 +28,7 @@ pub struct Request {
     len: u64,
     forced: Option<Route>,
     cancelled: Option<Arc<AtomicBool>>,
-    pub(crate) in_stream_order: bool,
+    pub(crate) booking: Option<Arc<Booking>>,
 }
 
 /// What the planner would do with a request.
@@ -88,7 +90,7 @@ impl Request {
             len,
             forced: None,
             cancelled: None,
-            in_stream_order: false,
+            booking: None,
         }
     }
 
@@ -153,14 +155,12 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
     let start = request.base.checked_add(request.buffer_offset);
     let end = start.and_then(|start| start.checked_add(request.len));
     let (start, end) = start.zip(end).ok_or(Error::OutOfRange)?;
-    let allocation = last.holding(start, end)?;
+    let allocation = match &request.booking {
+        Some(booking) if end > booking.limit => return Err(Error::OutOfRange),
+        Some(booking) => booking.allocation,
+        None => locate(request, start, end, last)?,
+    };
     let context = allocation.and_then(|allocation| allocation.context);
-    // An offset may also lead from a GPU buffer into whatever lies beyond it.
-    let strayed =
-        context.is_none() && start != request.base && Gpu::of_address(request.base)?.is_some();
-    if strayed || !engine.respects_registration(request.base, end) {
-        return Err(Error::OutOfRange);
-    }
 
     let policy = Policy {
         forced: request.forced.or(file.0.tuning.policy.forced),
@@ -176,6 +176,8 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
         ),
         None => Err(Reason::Forced),
     };
+    let unflushed = request.booking.is_some() && direction == Direction::Read && context.is_some_and(|context| context.needs_flush);
+    let peer = peer.and_then(|terms| if unflushed { Err(Reason::WeakOrdering) } else { Ok(terms) });
     let mut facts = gather(
         file,
         direction,
@@ -209,15 +211,30 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
         return Ok(());
     };
     facts.address = start;
-    facts.mappable &= context.pins_page_cache.load(Relaxed);
+    facts.mappable &= context.pins_page_cache.load(Relaxed) && request.booking.is_none();
     if facts.peer.is_ok() && facts.len > 0 {
-        let window = engine.window_for(start, start + facts.len, request.in_stream_order);
+        let window = match &request.booking {
+            Some(booking) => (booking.window.clone()).and_then(|window| window.upgrade().ok_or(Reason::NotRegistered)),
+            None => engine.window_for(start, start + facts.len, false),
+        };
         task.window = window.as_ref().map_or_else(|_| Weak::new(), Arc::downgrade);
         facts.window = window.map(|window| (window.start, window.end));
     }
     task.terms = facts.peer.ok();
     task.pieces = plan(&facts).map_err(Error::CompatModeOff)?;
     Ok(())
+}
+
+/// The allocation that holds all of `start..end`; `None` for ordinary host memory.
+fn locate(request: &Request, start: u64, end: u64, last: &mut LastAllocation) -> Result<Option<Allocation>> {
+    let allocation = last.holding(start, end)?;
+    let on_host = allocation.is_none_or(|allocation| allocation.context.is_none());
+    // An offset may also lead from a GPU buffer into whatever lies beyond it.
+    let strayed = on_host && start != request.base && Gpu::of_address(request.base)?.is_some();
+    match strayed || request.file.0.engine.registration_end(request.base, end).is_some() {
+        true => Err(Error::OutOfRange),
+        false => Ok(allocation),
+    }
 }
 
 /// The obstacles come in the order in which a user would have to clear them.
@@ -277,6 +294,13 @@ fn gather(
 }
 
 impl File {
+    /// The module, if this file can go peer to peer in that context.
+    pub(crate) fn link_to(&self, context: &Context, direction: Direction) -> Option<&Link> {
+        let policy = &self.0.tuning.policy;
+        peer_terms(self, &context.gpu, context.exports_memory, direction, policy).ok()?;
+        self.0.engine.link().ok()
+    }
+
     /// What the planner would do with `len` bytes from the start of the file and a registered,
     /// aligned buffer on `gpu`. Moves no data, creates no context, and needs no access in `direction`.
     pub fn explain(&self, gpu: &Gpu, direction: Direction, len: u64) -> Result<Explanation> {

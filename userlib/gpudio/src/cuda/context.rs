@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, RwLock};
 use std::time::Duration;
 
+use super::courier::Depot;
 use super::driver::{Driver, Error, Handle};
 use super::shared_copies::SharedCopies;
 use super::{Event, Gpu, RawStream, Stream};
@@ -99,18 +100,19 @@ impl Contexts {
 /// A CUDA context.
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
-    handle: Handle,
-    pub id: u64,
+    pub(super) handle: Handle,
+ pub id: u64,
     pub gpu: Gpu,
     /// The GPU's NUMA node, on a machine with several.
     pub node: Option<Node>,
     pub exports_memory: bool,
-    needs_flush: bool,
+    pub needs_flush: bool,
     /// Cleared once the driver has refused, so that it is not asked for every request.
     pub(super) copies_in_batches: AtomicBool,
     pub pins_page_cache: AtomicBool,
     idle_channels: Mutex<Vec<Channel>>,
     pub(super) shared_copies: SharedCopies,
+ pub(super) depot: Depot,
 }
 
 impl Context {
@@ -133,6 +135,7 @@ impl Context {
             pins_page_cache: AtomicBool::new(true),
             idle_channels: Mutex::default(),
             shared_copies: SharedCopies::default(),
+ depot: Depot::default(),
         })
     }
 
@@ -200,7 +203,7 @@ impl Entered {
     }
 
     fn new_channel(&self) -> Result<Channel, Error> {
-        // Streams share hardware queues only within a priority, and most programs use the lowest.
+        // Some copies run as kernels, which should not queue behind the caller's.
         let mut highest = 0;
         // SAFETY: the pointers are to a temporary and a local.
         unsafe { (self.context.driver).cuCtxGetStreamPriorityRange(&mut 0, &mut highest) }?;
@@ -236,7 +239,7 @@ impl Entered {
         unsafe { (self.context.driver).cuMemHostRegister_v2(address, len, REGISTER_READ_ONLY) }
     }
 
-    /// May wait for running kernels.
+    /// Waits for the context's running work, and blocks all other CUDA calls meanwhile.
     ///
     /// # Safety
     ///

@@ -183,7 +183,11 @@ entry_points! {
     cuStreamSynchronize(stream: Handle);
     cuStreamGetCtx(stream: Handle, context: *mut Handle);
     cuStreamIsCapturing(stream: Handle, status: *mut c_int);
-    cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, flags: c_uint);
+    cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+    cuModuleLoadData(module: *mut Handle, image: *const c_void);
+    cuModuleGetFunction(kernel: *mut Handle, module: Handle, name: *const c_char);
+    cuLaunchKernel(kernel: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint, stream: Handle, arguments: *const *const c_void, extra: *const c_void);
+    cuCtxRecordEvent(context: Handle, event: Handle);
     cuLaunchHostFunc(stream: Handle, function: extern "C" fn(*mut c_void), argument: *mut c_void);
     cuEventCreate(event: *mut Handle, flags: c_uint);
     cuEventRecord(event: Handle, stream: Handle);

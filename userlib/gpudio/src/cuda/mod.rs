@@ -5,6 +5,7 @@
 
 mod buffer;
 mod context;
+mod courier;
 mod driver;
 mod gpu;
 mod pointer;
@@ -17,6 +18,7 @@ pub use gpu::Gpu;
 pub use stream::{Event, RawStream, Stream};
 
 pub(crate) use context::{Channel, Context, Contexts, Entered};
+pub(crate) use courier::{Courier, Ticket};
 pub(crate) use driver::forget_after_fork;
 pub(crate) use pointer::{Allocation, Mapping, mappings};
 pub(crate) use stream::Copy;

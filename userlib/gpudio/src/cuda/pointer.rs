@@ -98,6 +98,14 @@ impl Allocation {
         }
     }
 
+    /// Where the memory that runs on from `address` ends.
+    pub(crate) fn end_after(&self, address: u64) -> u64 {
+        if !self.pieced || self.is_pooled(address) {
+            return self.end;
+        }
+        walk(address, u64::MAX).last().map_or(address, |last| last.end)
+    }
+
     /// Whether it comes from a stream-ordered pool. `address` lies in it.
     pub(crate) fn is_pooled(&self, address: u64) -> bool {
         self.pieced && attributes(address, [MEMPOOL]).is_ok_and(|[pool]| pool != 0)
@@ -121,32 +129,24 @@ impl Mapping {
 }
 
 /// The device memory behind `start..end`, or `None` if a part has none.
-pub(crate) fn mappings(mut start: u64, end: u64) -> Option<Vec<Mapping>> {
-    let mut found = Vec::new();
-    while start < end {
-        let names = [
-            MEMORY_TYPE,
-            BUFFER_ID,
-            RANGE_START,
-            RANGE_SIZE,
-            MAPPING_START,
-            MAPPING_SIZE,
-        ];
-        let [kind, buffer_id, range, range_size, mapping, mapping_size] =
-            attributes(start, names).ok()?;
+pub(crate) fn mappings(start: u64, end: u64) -> Option<Vec<Mapping>> {
+    let found: Vec<_> = walk(start, end).collect();
+    (found.last()?.end == end).then_some(found)
+}
+
+/// The mappings from `start` up to `end` or the first gap.
+fn walk(mut start: u64, end: u64) -> impl Iterator<Item = Mapping> {
+    std::iter::from_fn(move || {
+        let names = [MEMORY_TYPE, BUFFER_ID, RANGE_START, RANGE_SIZE, MAPPING_START, MAPPING_SIZE];
+        let [kind, buffer_id, range, range_size, mapping, mapping_size] = (start < end).then(|| attributes(start, names).ok())??;
         let mut next = range.saturating_add(range_size).min(end);
         if mapping_size != 0 {
             next = next.min(mapping.saturating_add(mapping_size));
         }
-        if kind != TYPE_DEVICE || next <= start {
-            return None;
-        }
-        found.push(Mapping {
-            start,
+        (kind == TYPE_DEVICE && next > start).then(|| Mapping {
+            start: std::mem::replace(&mut start, next),
             end: next,
             buffer_id,
-        });
-        start = next;
-    }
-    Some(found)
+        })
+    })
 }

@@ -12,7 +12,7 @@ use crate::Direction;
 use crate::sync::{Mailbox, SPIN, lock};
 
 /// Enough that one group is on the link while the next is being queued.
-const LEADERS: usize = 3;
+const LEADERS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct SharedCopies(Mutex<Line>);
@@ -65,7 +65,11 @@ impl Context {
             entered.with_channel(|channel| {
                 // SAFETY: each copy's owner vouches for it, and waits until the stream has drained.
                 let queued = unsafe { channel.stream.copy(&entered, Direction::Read, &copies) };
-                queued.and(channel.stream.drain(&entered))
+                // Polling an event answers half a microsecond sooner than synchronising.
+                let event = &channel.events[0];
+                (queued.and_then(|()| event.mark(&entered, &channel.stream)))
+                    .and_then(|()| event.wait(&entered, SPIN))
+                    .inspect_err(|_| drop(channel.stream.drain(&entered)))
             })?
         });
         self.hand_over_lead();

@@ -13,7 +13,7 @@ use crate::Direction;
 const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 const IN_STREAM_ORDER: i32 = 1;
-const WAIT_UNTIL_REACHED: u32 = 0;
+
 
 /// A `CUstream` or `cudaStream_t` that someone else owns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -57,20 +57,22 @@ impl RawStream {
         unsafe { (entered.context.driver).cuLaunchHostFunc(self.0, function, argument) }
     }
 
-    /// Holds the stream until the word at `address`, which may wrap around, reaches `value`.
+    /// Makes later work wait for an event of any context.
     ///
     /// # Safety
     ///
-    /// The stream must be live, and the word visible to the GPU until the stream has gone on.
-    pub(crate) unsafe fn wait_for(
-        self,
-        entered: &Entered,
-        address: u64,
-        value: u32,
-    ) -> Result<(), Error> {
-        let driver = entered.context.driver;
-        // SAFETY: the caller vouches for both.
-        unsafe { driver.cuStreamWaitValue32_v2(self.0, address, value, WAIT_UNTIL_REACHED) }
+    /// The stream must be live.
+    pub(crate) unsafe fn wait_for(self, entered: &Entered, event: &Event) -> Result<(), Error> {
+        // SAFETY: the caller vouches for the stream, and the event is live.
+        unsafe { (entered.context.driver).cuStreamWaitEvent(self.0, event.handle, 0) }
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be live.
+    pub(crate) unsafe fn drain(self, entered: &Entered) -> Result<(), Error> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { entered.context.driver.cuStreamSynchronize(self.0) }
     }
 }
 
@@ -95,7 +97,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(entered: &Entered, priority: i32) -> Result<Stream, Error> {
+    pub(crate) fn new(entered: &Entered, priority: i32) -> Result<Stream, Error> {
         let (context, mut handle) = (entered.context, 0);
         // SAFETY: the pointer is to a local.
         unsafe {
@@ -146,7 +148,7 @@ impl Stream {
 
     pub(crate) fn drain(&self, entered: &Entered) -> Result<(), Error> {
         // SAFETY: the stream is live.
-        unsafe { entered.context.driver.cuStreamSynchronize(self.handle) }
+        unsafe { self.raw().drain(entered) }
     }
 
     /// Queues copies, to the device for a read and from it for a write, in as few calls as it can.
@@ -258,7 +260,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub(super) fn new(entered: &Entered) -> Result<Event, Error> {
+    pub(crate) fn new(entered: &Entered) -> Result<Event, Error> {
         let (context, mut handle) = (entered.context, 0);
         // SAFETY: the pointer is to a local.
         unsafe { context.driver.cuEventCreate(&mut handle, DISABLE_TIMING) }?;
@@ -279,6 +281,12 @@ impl Event {
         let entered = self.context.enter()?;
         // SAFETY: the event is live, and the caller vouches for the stream.
         unsafe { entered.context.driver.cuEventRecord(self.handle, stream.0) }
+    }
+
+    /// Marks all the work that the context has been given so far. Needs CUDA 12.5.
+    pub(crate) fn mark_context(&self, entered: &Entered) -> Result<(), Error> {
+        // SAFETY: both are live.
+        unsafe { (entered.context.driver).cuCtxRecordEvent(entered.context.handle, self.handle) }
     }
 
     /// Whether the marked work has finished.

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::pace::Pace;
 use super::pool::Started;
 use super::{Task, Tuning};
-use crate::cuda::Context;
+use crate::cuda::{Context, Courier};
 use crate::plan::is_unavoidable;
 use crate::process::Process;
 use crate::routes::{self, WriteMapping};
@@ -141,6 +141,11 @@ impl Job {
     fn next_route(&self) -> Option<Route> {
         let queues = lock(&self.queues);
         (Route::ALL.iter().copied()).find(|&route| !queues[route as usize].parts.is_empty())
+    }
+
+    /// The courier of a stream request, which has a job to itself.
+    pub(crate) fn courier(&self) -> Option<&Courier> {
+        self.tasks[0].request.booking.as_ref().map(|booking| &booking.courier)
     }
 
     pub(crate) fn pace(&self, route: Route) -> Pace {

@@ -8,6 +8,6 @@ mod task;
 
 pub(crate) use job::{Claim, Claims, Job, Report};
 pub(crate) use pace::Tuning;
-pub(crate) use pinned::{Block, PinnedPool, Reservation, SMALL_SLOT};
+pub(crate) use pinned::{Block, Demand, PinnedPool, Reservation, SMALL_SLOT, STREAM_SLOT};
 pub(crate) use pool::{Pool, Work};
 pub(crate) use task::Task;

@@ -12,8 +12,10 @@ use crate::{Direction, Engine, Route};
 
 /// More threads add nothing: these already fill a PCIe 5 link.
 const MOST_AUTOMATIC_THREADS: usize = 16;
-/// With fewer threads, `staged` is slower than `mapped`.
-const THREADS_TO_BEAT_MAPPED: usize = 7;
+/// With fewer threads, `staged` is slower than `mapped` even on small folios.
+const THREADS_TO_BEAT_MAPPED: usize = 4;
+/// Page faults on one file stop scaling here.
+const MAPPING_WRITERS: usize = 8;
 /// Large requests in flight that keep an array busy.
 const LARGE_DEPTH: usize = 32;
 /// A system call takes about as long as copying this many bytes.
@@ -120,7 +122,7 @@ impl Pace {
         }
         if first.direction == Direction::Write {
             // Buffered writes to one file take turns on its lock, so more threads only burn CPU.
-            let width = if writes_by_mapping { tuning.threads } else { 1 };
+            let width = if writes_by_mapping { tuning.threads.min(MAPPING_WRITERS) } else { 1 };
             let bytes = (total / 4)
                 .next_multiple_of(SMALL_SLOT as u64)
                 .max(SMALL_SLOT as u64);

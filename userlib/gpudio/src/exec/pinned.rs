@@ -1,9 +1,13 @@
 //! The pinned host memory of the `staged` route, and the budget that `mapped` shares with it.
 //!
 //! We map the memory ourselves and have CUDA pin it. If its context ends, or pinning fails, it is
-//! still ours, and copies through it are slower but right.
+//! still ours, and the driver's copies through it are slower but right.
+//!
+//! Stream requests have blocks of their own. They cannot pin one when their turn comes, nor wait
+//! for one whose holder may be stuck in a CUDA call behind their stream.
 
-use std::sync::{Condvar, Mutex};
+use std::collections::HashMap;
+use std::sync::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
 use crate::cuda::Context;
@@ -13,6 +17,8 @@ use crate::sys::map::Map;
 
 /// The slot of small requests, which should not pay for pinning a large one.
 pub(crate) const SMALL_SLOT: usize = 128 << 10;
+pub(crate) const STREAM_SLOT: usize = 512 << 10;
+const MOST_STREAM_BLOCKS: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct PinnedPool {
@@ -23,16 +29,27 @@ pub(crate) struct PinnedPool {
 #[derive(Default)]
 struct State {
     idle: Vec<Memory>,
-    /// Bytes in blocks, idle or lent.
-    in_blocks: u64,
-    /// Bytes of page cache that `mapped` holds.
-    reserved: u64,
+    /// Bytes in ordinary blocks, idle or lent.
+    ordinary: u64,
+    /// Bytes in the blocks of streams, and of page cache that `mapped` holds.
+    other: u64,
+    streams: HashMap<u64, StreamBlocks>,
     waiting: usize,
+}
+
+/// One context's.
+#[derive(Default)]
+struct StreamBlocks {
+    made: usize,
+    wanted: usize,
 }
 
 struct Memory {
     map: Map,
+    seen_by_gpu: u64,
     node: Option<u32>,
+    /// The context whose streams it serves.
+    for_streams: Option<u64>,
     ring: Option<Ring>,
 }
 
@@ -48,83 +65,158 @@ pub(crate) struct Reservation {
     bytes: u64,
 }
 
+/// The blocks that a queued stream request could use.
+pub(crate) struct Demand {
+    pool: &'static PinnedPool,
+    context: u64,
+    blocks: usize,
+}
+
+impl State {
+    /// An eighth of the budget is kept for each kind of use, so that neither starves the other.
+    fn has_room(&self, ordinary: u64, other: u64, budget: u64) -> bool {
+        (self.ordinary + ordinary).max(budget / 8) + (self.other + other).max(budget / 8) <= budget
+    }
+
+    fn take_idle(&mut self, suits: impl Fn(&Memory) -> bool) -> Option<Memory> {
+        let place = self.idle.iter().rposition(suits)?;
+        Some(self.idle.remove(place))
+    }
+}
+
 impl PinnedPool {
     /// A block with slots of `slot_len`. At the budget it takes any idle block, or waits for one.
-    pub(crate) fn take(
-        &'static self,
-        context: &'static Context,
-        slot_len: usize,
-        budget: u64,
-    ) -> Result<Block> {
-        let len = (2 * slot_len)
-            .min(budget as usize & !(2 * SMALL_SLOT - 1))
-            .max(2 * SMALL_SLOT);
+    pub(crate) fn take(&'static self, context: &'static Context, slot_len: usize, budget: u64) -> Result<Block> {
+        let largest = (budget as usize / 2) & !(2 * SMALL_SLOT - 1);
+        let len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
         let node = context.node.map(|node| node.id);
+        let ordinary = |memory: &Memory| memory.for_streams.is_none();
         let mut state = lock(&self.state);
-        let memory = loop {
-            let fits = |memory: &Memory| memory.map.len() == len && memory.node == node;
-            if let Some(place) = state.idle.iter().rposition(fits) {
-                break state.idle.remove(place);
+        loop {
+            let fits = |memory: &Memory| ordinary(memory) && memory.map.len() == len && memory.node == node;
+            if let Some(memory) = state.take_idle(fits) {
+                return Ok(self.lend(memory));
             }
-            if state.in_blocks == 0 || state.in_blocks + state.reserved + len as u64 <= budget {
-                state.in_blocks += len as u64;
+            if state.ordinary == 0 || state.has_room(len as u64, 0, budget) {
+                state.ordinary += len as u64;
                 drop(state);
-                break allocate(context, len, node).inspect_err(|_| {
-                    lock(&self.state).in_blocks -= len as u64;
+                let memory = allocate(context, len, None).inspect_err(|_| {
+                    lock(&self.state).ordinary -= len as u64;
                     self.returned.notify_all();
-                })?;
+                });
+                return Ok(self.lend(memory?));
             }
-            if let Some(memory) = state.idle.pop() {
-                break memory;
+            if let Some(memory) = state.take_idle(ordinary) {
+                return Ok(self.lend(memory));
             }
-            state.waiting += 1;
-            state = wait(&self.returned, state);
-            state.waiting -= 1;
-        };
-        Ok(Block {
+            state = self.await_return(state);
+        }
+    }
+
+    /// One of the blocks that a [`Demand`] has provided. Makes no CUDA call.
+    pub(crate) fn take_for_stream(&'static self, context: &Context) -> Block {
+        let mut state = lock(&self.state);
+        loop {
+            match state.take_idle(|memory| memory.for_streams == Some(context.id)) {
+                Some(memory) => return self.lend(memory),
+                None => state = self.await_return(state),
+            }
+        }
+    }
+
+    /// Provides blocks for a stream request, beside those for the ones already queued: as many as
+    /// the budget allows, and at least one.
+    pub(crate) fn demand(&'static self, context: &'static Context, blocks: usize, budget: u64) -> Result<Demand> {
+        const LEN: u64 = 2 * STREAM_SLOT as u64;
+        let mut state = lock(&self.state);
+        state.streams.entry(context.id).or_default().wanted += blocks;
+        let demand = Demand {
             pool: self,
-            memory: Some(memory),
-        })
+            context: context.id,
+            blocks,
+        };
+        loop {
+            let StreamBlocks { made, wanted } = *state.streams.entry(context.id).or_default();
+            if made > 0 && (made >= wanted.min(MOST_STREAM_BLOCKS) || !state.has_room(0, LEN, budget)) {
+                return Ok(demand);
+            }
+            state.other += LEN;
+            drop(state);
+            let memory = allocate(context, LEN as usize, Some(context.id));
+            state = lock(&self.state);
+            match memory {
+                Ok(memory) => {
+                    state.streams.entry(context.id).or_default().made += 1;
+                    state.idle.push(memory);
+                    self.returned.notify_all();
+                }
+                Err(error) => {
+                    state.other -= LEN;
+                    drop(state);
+                    return if made > 0 { Ok(demand) } else { Err(error) };
+                }
+            }
+        }
     }
 
     /// `None` if the budget has no room now.
     pub(crate) fn reserve(&'static self, bytes: u64, budget: u64) -> Option<Reservation> {
         let mut state = lock(&self.state);
-        // Room for one block stays free, so that `staged` can always take over.
-        let blocks = state.in_blocks.max(budget / 8);
-        (blocks + state.reserved + bytes <= budget).then(|| {
-            state.reserved += bytes;
+        state.has_room(0, bytes, budget).then(|| {
+            state.other += bytes;
             Reservation { pool: self, bytes }
         })
     }
+
+    fn lend(&'static self, memory: Memory) -> Block {
+        Block {
+            pool: self,
+            memory: Some(memory),
+        }
+    }
+
+    fn await_return<'a>(&self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        state.waiting += 1;
+        state = wait(&self.returned, state);
+        state.waiting -= 1;
+        state
+    }
 }
 
-fn allocate(context: &'static Context, len: usize, node: Option<u32>) -> Result<Memory> {
+fn allocate(context: &'static Context, len: usize, for_streams: Option<u64>) -> Result<Memory> {
+    let node = context.node.map(|node| node.id);
     let map = Map::anonymous(len, node)?;
     // SAFETY: the pool never unmaps a block.
-    if let Err(error) = unsafe { context.enter()?.pin(map.address(), len) } {
-        tracing::warn!("cannot pin host memory, so copies will be slower: {error}");
-    }
+    let seen_by_gpu = match unsafe { context.enter()?.pin(map.address(), len) } {
+        Ok(address) => address,
+        Err(error) if for_streams.is_some() => return Err(error.into()),
+        Err(error) => {
+            tracing::warn!("cannot pin host memory, so copies will be slower: {error}");
+            map.address()
+        }
+    };
     Ok(Memory {
         map,
+        seen_by_gpu,
         node,
+        for_streams,
         ring: None,
     })
 }
 
 impl Block {
     pub(crate) fn slot_len(&self) -> usize {
-        self.memory
-            .as_ref()
-            .map_or(0, |memory| memory.map.len() / 2)
+        self.memory.as_ref().map_or(0, |memory| memory.map.len() / 2)
     }
 
     pub(crate) fn slot(&self, index: usize) -> u64 {
-        let base = self
-            .memory
-            .as_ref()
-            .map_or(0, |memory| memory.map.address());
+        let base = self.memory.as_ref().map_or(0, |memory| memory.map.address());
         base + (index * self.slot_len()) as u64
+    }
+
+    /// Where a kernel finds an address of this block.
+    pub(crate) fn seen_by_gpu(&self, address: u64) -> u64 {
+        self.memory.as_ref().map_or(0, |memory| memory.seen_by_gpu) + (address - self.slot(0))
     }
 
     /// The io_uring that travels with this block, so that no two threads share one.
@@ -138,13 +230,19 @@ impl Drop for Block {
         let mut state = lock(&self.pool.state);
         state.idle.extend(self.memory.take());
         if state.waiting > 0 {
-            self.pool.returned.notify_one();
+            self.pool.returned.notify_all();
         }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.pool.state).reserved -= self.bytes;
+        lock(&self.pool.state).other -= self.bytes;
+    }
+}
+
+impl Drop for Demand {
+    fn drop(&mut self) {
+        lock(&self.pool.state).streams.entry(self.context).or_default().wanted -= self.blocks;
     }
 }

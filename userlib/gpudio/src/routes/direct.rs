@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cuda::{Entered, Stream};
+use super::Copier;
 use crate::exec::{Claim, Job};
 use crate::peer::{Dma, End, Moved, Window};
 use crate::{Direction, Error, Reason, Result, Route};
@@ -11,7 +11,7 @@ use crate::{Direction, Error, Reason, Result, Route};
 const LARGEST_IO: u64 = 16 << 20;
 const MOST_IN_FLIGHT: u64 = 256 << 20;
 
-pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<()> {
+pub(super) fn run(job: &Arc<Job>, copier: &Copier<'_>) -> Result<()> {
     let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
     let mut waiting = Vec::new().into_iter();
     let mut cutting: Option<(Claim<'_>, Arc<Window>)> = None;
@@ -43,11 +43,11 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<
         }
     };
     link.pump(job.direction, job.tuning.depth, next, |dma, moved| {
-        let made_whole = make_whole(job.direction, entered, stream, &dma, &moved);
+        let made_whole = make_whole(job.direction, copier, &dma, &moved);
         let drained = if moved.holes.is_empty() {
             Ok(())
         } else {
-            stream.drain(entered)
+            copier.drain()
         };
         settle(
             dma.claim,
@@ -62,17 +62,16 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<
 /// After a read: makes the disk's writes visible, and queues the zeroing of holes.
 pub(super) fn make_whole(
     direction: Direction,
-    entered: &Entered,
-    stream: &Stream,
+    copier: &Copier<'_>,
     dma: &Dma<'_>,
     moved: &Moved,
 ) -> Result<()> {
     if direction == Direction::Read {
-        entered.flush_peer_writes()?;
+        copier.flush_peer_writes()?;
     }
     for hole in &moved.holes {
-        // SAFETY: the hole lies in the request's range, and the caller drains the stream.
-        unsafe { stream.fill(entered, dma.address + hole.start, 0, hole.end - hole.start) }?;
+        // SAFETY: the hole lies in the request's range, and the caller drains the copier.
+        unsafe { copier.zero(dma.address + hole.start, hole.end - hole.start) }?;
     }
     Ok(())
 }

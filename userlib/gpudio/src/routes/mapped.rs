@@ -1,14 +1,15 @@
 //! `mapped`: the GPU's copy engine reads the page cache, and the CPU copies nothing.
 //!
-//! Each step maps and pins a range of the file, copies it, and unpins it. Unpinning can wait for
-//! the caller's kernels, so a worker does that after the step is settled. Until then the range
-//! counts against the pinned budget. Whatever goes wrong, `staged` takes over.
+//! Each step maps and pins a range of the file, copies it, and unpins it. Unpinning waits for the
+//! caller's kernels and blocks every CUDA call meanwhile, so a worker does it once the context has
+//! no long work. Until then the range counts against the pinned budget. Whatever goes wrong,
+//! `staged` takes over.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::cuda::{Channel, Context, Copy, Entered};
+use crate::cuda::{Channel, Context, Copy, Entered, Event};
 use crate::exec::{Claim, Job, Reservation};
 use crate::process::Process;
 use crate::sys::{map::Map, page_size};
@@ -16,6 +17,8 @@ use crate::{Direction, Error, Result, Route, sync};
 
 /// Longer than unpinning takes, unless it is waiting for a kernel.
 const BUDGET_PATIENCE: Duration = Duration::from_millis(20);
+/// Longer than our own copies take.
+const SHORT_WORK: Duration = Duration::from_millis(10);
 const NOT_SUPPORTED: i32 = 801;
 
 /// A range of the page cache that the GPU can read.
@@ -28,8 +31,22 @@ struct Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Ok(entered) = self.context.enter() {
+ let _ = await_lull(&entered);
             // SAFETY: we pinned it, and it is dropped only after its copy has ended.
             let _ = unsafe { entered.unpin(self.map.address()) };
+        }
+    }
+}
+
+/// Returns once all the context's work has just been seen to finish quickly.
+fn await_lull(entered: &Entered) -> Result<()> {
+    let event = Event::new(entered)?;
+    loop {
+        let start = Instant::now();
+        event.mark_context(entered)?;
+        event.wait(entered, Duration::ZERO)?;
+        if start.elapsed() < SHORT_WORK {
+            return Ok(());
         }
     }
 }

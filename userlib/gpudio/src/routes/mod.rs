@@ -1,5 +1,6 @@
 //! The routes. Each works off its queue of a job, on every thread that has joined the job.
 
+mod copier;
 mod direct;
 mod host;
 mod mapped;
@@ -9,6 +10,8 @@ mod write_mapping;
 
 use std::sync::Arc;
 
+use self::copier::Copier;
+use crate::cuda::Context;
 use crate::exec::Job;
 use crate::{Error, Result, Route};
 
@@ -20,11 +23,20 @@ pub(crate) fn run(route: Route, job: &Arc<Job>) -> Result<()> {
     if route == Route::Host {
         return host::run(job);
     }
-    let entered = job.context.ok_or(Error::Internal)?.enter()?;
-    entered.with_channel(|channel| match route {
-        Route::Direct => direct::run(job, &entered, &channel.stream),
-        Route::Relay => relay::run(job, &entered, &channel.stream),
-        Route::Mapped => mapped::run(job, &entered, channel),
-        _ => staged::run(job, &entered, channel),
-    })?
+    let context = job.context.ok_or(Error::Internal)?;
+    if let Some(courier) = job.courier() {
+        return run_with(route, job, context, &Copier::Courier(courier, Default::default()));
+    }
+    let entered = context.enter()?;
+    entered.with_channel(|channel| run_with(route, job, context, &Copier::Driver(&entered, channel)))?
+}
+
+fn run_with(route: Route, job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
+    match (route, copier) {
+        (Route::Direct, _) => direct::run(job, copier),
+        (Route::Relay, _) => relay::run(job, context, copier),
+        (Route::Mapped, Copier::Driver(entered, channel)) => mapped::run(job, entered, channel),
+        (Route::Staged, _) => staged::run(job, context, copier),
+        _ => Err(Error::Internal),
+    }
 }

@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
+use super::Copier;
 use super::direct::{make_whole, settle};
-use crate::cuda::{Entered, Stream};
+use crate::cuda::Context;
 use crate::exec::{Job, Task};
 use crate::peer::Dma;
 use crate::sys::page_size;
@@ -19,12 +20,13 @@ fn block_len(task: &Task) -> u64 {
     task.terms.map_or(1, |terms| terms.block)
 }
 
-pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<()> {
+pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
     let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
-    let buffer = match link
-        .relays
-        .take(link, entered, job.engine.settings().max_relay)
-    {
+    let lent = match copier {
+        Copier::Driver(entered, _) => link.relays.take(link, entered, job.engine.settings().max_relay),
+        Copier::Courier(..) => link.relays.take_existing(context),
+    };
+    let buffer = match lent {
         Ok(buffer) => buffer,
         Err(reason) => {
             for claim in job.claim(Route::Relay, u64::MAX, usize::MAX, |_| 1) {
@@ -67,9 +69,9 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<
         if job.direction == Direction::Write {
             let gathered = dmas.iter().try_for_each(|dma| {
                 // SAFETY: the request's maker vouches for its memory, and we drain below.
-                unsafe { stream.copy_on_device(entered, dma.address, dma.claim.address(), dma.len) }
+                unsafe { copier.copy_on_device( dma.address, dma.claim.address(), dma.len) }
             });
-            if let Err(error) = gathered.and(stream.drain(entered)) {
+            if let Err(error) = gathered.and(copier.drain()) {
                 dmas.drain(..)
                     .for_each(|dma| dma.claim.settle(Err(error.clone().into())));
             }
@@ -83,18 +85,18 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, stream: &Stream) -> Result<
             |dma, moved| {
                 let skew = dma.claim.file_offset() - dma.file_offset;
                 let len = moved.len.saturating_sub(skew).min(dma.claim.len());
-                let mut queued = make_whole(job.direction, entered, stream, &dma, &moved);
+                let mut queued = make_whole(job.direction, copier, &dma, &moved);
                 if job.direction == Direction::Read && len > 0 && queued.is_ok() {
                     // SAFETY: as above.
                     let copy = unsafe {
-                        stream.copy_on_device(entered, dma.claim.address(), dma.address + skew, len)
+                        copier.copy_on_device( dma.claim.address(), dma.address + skew, len)
                     };
                     queued = copy.map_err(Into::into);
                 }
                 ended.push((dma.claim, skew, moved, queued));
             },
         );
-        let drained = stream.drain(entered);
+        let drained = copier.drain();
         for (claim, skew, moved, queued) in ended {
             settle(
                 claim,

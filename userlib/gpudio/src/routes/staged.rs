@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::cuda::{self, Channel, Context, Copy, Entered};
+use super::Copier;
+use crate::cuda::{self, Context, Copy};
 use crate::exec::{Block, Claim, Claims, Job, SMALL_SLOT, Task};
 use crate::file::Access;
 use crate::process::Process;
@@ -94,7 +95,7 @@ pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> 
     Ok(copy.len as u64)
 }
 
-pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Result<()> {
+pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
     let pace = job.pace(Route::Staged);
     let (bytes, parts) = job.backlog(Route::Staged);
     let small = pace.bytes <= SMALL_SLOT as u64 || (parts == 1 && bytes <= SMALL_READ / 2);
@@ -104,14 +105,12 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Resul
         job.tuning.chunk as usize
     };
     let budget = job.engine.settings().max_pinned;
-    let mut lane = Lane {
-        block: Process::get()
-            .pinned
-            .take(entered.context, slot_len, budget)?,
-        job,
-        entered,
-        channel,
+    let pool = &Process::get().pinned;
+    let block = match copier {
+        Copier::Driver(..) => pool.take(context, slot_len, budget)?,
+        Copier::Courier(..) => pool.take_for_stream(context),
     };
+    let mut lane = Lane { job, copier, block };
     let room = pace.bytes.min(lane.block.slot_len() as u64);
 
     let mut slots: [Slot<'_>; 2] = Default::default();
@@ -138,14 +137,13 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Resul
     Ok(())
 }
 
-struct Lane<'a> {
+struct Lane<'a, 'b> {
     job: &'a Job,
-    entered: &'a Entered,
-    channel: &'a Channel,
+    copier: &'a Copier<'b>,
     block: Block,
 }
 
-impl Lane<'_> {
+impl Lane<'_, '_> {
     /// Reads the file if this is a read, and queues the slot's copies.
     fn start(&mut self, index: usize, slot: &mut Slot<'_>) {
         if self.job.direction == Direction::Read {
@@ -168,12 +166,12 @@ impl Lane<'_> {
             }
             previous = Some(task);
         }
-        let Channel { stream, events } = self.channel;
+        
         // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
         // memory until we settle them there.
-        let queued = unsafe { stream.copy(self.entered, self.job.direction, &copies) };
+        let queued = unsafe { self.copier.copy(self.job.direction, &self.block, &copies) };
         slot.failure = queued
-            .and_then(|()| events[index].mark(self.entered, stream))
+            .and_then(|()| self.copier.mark(index))
             .err();
     }
 
@@ -190,10 +188,10 @@ impl Lane<'_> {
         };
         let spin = spin.max(self.job.tuning.spin / 10);
         let copied =
-            (slot.failure).map_or_else(|| self.channel.events[index].wait(self.entered, spin), Err);
+            (slot.failure).map_or_else(|| self.copier.wait(index, spin), Err);
         if copied.is_err() {
             // Some copies may be in flight, and neither the slot nor the buffer is free before then.
-            let _ = self.channel.stream.drain(self.entered);
+            let _ = self.copier.drain();
         }
         for Placed {
             claim,

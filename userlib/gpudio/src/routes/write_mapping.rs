@@ -25,6 +25,18 @@ pub(crate) struct WriteMapping {
     prepared: OnceLock<Option<Map>>,
 }
 
+/// Whether the range can be mapped without reading from the disk what is about to be overwritten.
+fn faults_cheaply(descriptor: &Descriptor, filesystem: Filesystem, start: u64, end: u64) -> bool {
+    let is_new = |stat: libc::stat| start >= stat.st_size as u64 || stat.st_blocks as u64 * 512 < (end - start) / 64;
+    match filesystem {
+        Filesystem::Tmpfs => true,
+        Filesystem::Ext4 | Filesystem::Xfs if descriptor.access() == Access::Cached => {
+            sys::io::stat(descriptor.fd).is_ok_and(is_new) || descriptor.is_cached(start, end - start)
+        }
+        _ => false,
+    }
+}
+
 impl WriteMapping {
     /// The tasks have one direction, and for writes one file.
     pub(crate) fn for_tasks(tasks: &[Task]) -> WriteMapping {
@@ -51,7 +63,7 @@ impl WriteMapping {
         WriteMapping {
             range: dense.then_some((start, end)),
             wanted: dense
-                && facts.filesystem == Filesystem::Tmpfs
+                && faults_cheaply(tasks[0].descriptor(), facts.filesystem, start, end)
                 && facts.readable
                 && !facts.synchronous
                 && first.file.0.tuning.threads > 2,

@@ -66,7 +66,12 @@ impl Map {
     /// A shared mapping of a file. `offset` is a multiple of the page size.
     pub(crate) fn file(fd: RawFd, offset: u64, len: usize, writable: bool) -> Result<Map> {
         let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        Map::new(len, protection, libc::MAP_SHARED, fd, offset)
+        let map = Map::new(len, protection, libc::MAP_SHARED, fd, offset)?;
+        if writable && len >= HUGE_PAGE {
+            // New pages then come as large folios.
+            let _ = map.advise(libc::MADV_HUGEPAGE);
+        }
+        Ok(map)
     }
 
     /// Faults every page in at once. Kernels before 5.14 lack this, and fault them on use.
@@ -123,12 +128,14 @@ impl Drop for Map {
 ///
 /// `to` must be ours to overwrite, if it is mapped.
 unsafe fn copy_in_kernel(to: u64, from: u64, len: usize) -> Result<usize> {
+    // `readv`, not `writev`: the remote side is pinned, and dirtying a file's pages behind a pin
+    // races with writeback.
     let [to, from] = [to, from].map(|address| libc::iovec {
         iov_base: address as *mut _,
         iov_len: len,
     });
     // SAFETY: the caller vouches for the target, and the kernel checks both addresses.
-    retry(|| unsafe { libc::process_vm_writev(libc::getpid(), &from, 1, &to, 1, 0) })
+    retry(|| unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) })
 }
 
 /// Copies memory, and answers a wild address with `EFAULT`, as `pread` would.
