@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpudio::stats::Snapshot;
-use gpudio::{Direction, Engine, Route};
+use gpudio::{Direction, Engine, Reason, Route};
 use rustix::fs::{AtFlags, CWD};
 use serde::Serialize;
 use tempfile::TempPath;
@@ -294,7 +294,8 @@ impl Report for Copied {
         if !self.routes.is_empty() {
             page.table(2, &table);
         }
-        routes::render_reasons(page, &self.stats);
+        let of_the_file = [Reason::EndOfFile, Reason::Hole, Reason::UnalignedEdge];
+        routes::render_reasons(page, &self.stats, &of_the_file);
         page.line(format_args!(
             "{}: all {} bytes match.",
             good("Verified"),

@@ -36,7 +36,7 @@ Examples:
 pub struct Args {
     /// A file or a block device
     file: PathBuf,
-    /// Explain a write instead of a read
+    /// Explain a write; the file is opened for writing, and left as it is
     #[arg(long)]
     write: bool,
     /// The size of the request [default: the whole file]
@@ -108,7 +108,7 @@ struct Piece {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
-    let file = datafile::open(&args.file, File::options().read(true))?;
+    let file = datafile::open(&args.file, File::options().read(true).write(args.write))?;
     let (direction, len) = (
         if args.write {
             Direction::Write
@@ -249,8 +249,8 @@ impl Report for Explained {
         for gpu in &self.gpus {
             page.heading(&gpu.title);
             let path = |DrivePath { drive, path }: &DrivePath| match path.reach {
-                Reach::Unreachable => format!("{drive} {}", bad(path.reach)),
-                reach => format!("{drive} {reach}"),
+                Reach::Unreachable => format!("{drive}: {}", bad(path.reach)),
+                reach => format!("{drive}: {reach}"),
             };
             if !gpu.paths.is_empty() {
                 page.hanging("  PCIe path  ", &listed(gpu.paths.iter().map(path)));

@@ -86,13 +86,16 @@ pub fn render(page: &mut Page, stats: &Snapshot, recent: Option<(&Snapshot, f64)
             )));
         }
     }
-    render_reasons(page, stats);
+    render_reasons(page, stats, &[Reason::EndOfFile, Reason::Hole]);
 }
 
-pub fn render_reasons(page: &mut Page, stats: &Snapshot) {
+/// Each reason, and its fix unless there is nothing that the user could do.
+pub fn render_reasons(page: &mut Page, stats: &Snapshot, unavoidable: &[Reason]) {
     for (reason, bytes) in reasons(stats) {
         let why = format!("{reason} ({}, {})", reason.name(), units::size(bytes));
         page.hanging("  not direct: ", &why);
-        page.hanging("         fix: ", &crate::advice::fix(reason));
+        if !unavoidable.contains(&reason) {
+            page.hanging("         fix: ", &crate::advice::fix(reason));
+        }
     }
 }

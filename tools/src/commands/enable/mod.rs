@@ -275,7 +275,8 @@ impl Report for Enabled {
                     PairVerdict::Refused => caution("not enabled"),
                     PairVerdict::Failed => bad("not enabled: the proof failed"),
                 };
-                page.hanging(&format!("  {}: ", pair.title), &verdict);
+                page.line(format_args!("  {}", pair.title));
+                page.hanging("    ", &verdict);
                 pair.detail
                     .iter()
                     .for_each(|why| page.hanging("    why: ", why));
