@@ -163,6 +163,7 @@ unsafe fn enqueue(
         file: handle.file.clone(),
         direction,
         base: operation.base,
+        expected_len: operation.size.value() as u64,
         resolve: move || resolving.resolve(),
         done: move |result| operation.finish(result),
     };
@@ -210,7 +211,11 @@ unsafe extern "C" fn cuFileWriteAsync(
 extern "C" fn cuFileStreamRegister(stream: *mut c_void, flags: c_uint) -> Status {
     status("cuFileStreamRegister", || {
         Code::InvalidValue.unless(flags & !ALL_FLAGS == 0)?;
-        lock(&Process::get().session()?.streams).insert(stream.addr(), flags);
+        let session = Process::get().session()?;
+        lock(&session.streams).insert(stream.addr(), flags);
+        // A failure shows again, with its consequences, at the first request.
+        // SAFETY: a stream that is registered is live.
+        let _ = unsafe { session.engine.prepare_stream(RawStream(stream.addr())) };
         Ok(())
     })
 }

@@ -181,7 +181,8 @@ fn run_if_tiny(task: &Task) -> Option<Result<Transfer>> {
         ([piece], Some(context), Direction::Read)
             if piece.route == Route::Staged
                 && piece.len <= SMALL_READ
-                && task.request.booking.is_none() && !task.request.is_cancelled() =>
+                && task.request.booking.is_none()
+                && !task.request.is_cancelled() =>
         {
             Some(read_small(task, context).map(|bytes| {
                 transfer.add(piece.route, piece.reason, bytes);

@@ -21,7 +21,7 @@ pub(crate) struct Process {
     pub contexts: cuda::Contexts,
     pub workers: Pool,
     pub pinned: PinnedPool,
-    
+
     pub private_table: PrivateTable,
     pub write_gates: Gates,
     /// Held while a descriptor is without its `O_DIRECT`.

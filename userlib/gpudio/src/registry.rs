@@ -171,8 +171,13 @@ impl Engine {
         let registration = Arc::clone(by_start.get(&base).filter(|one| end - base > one.len)?);
         drop(by_start);
         // A buffer that was freed has no say over the one that took its address.
-        let first = registration.device.as_ref().and_then(|device| device.mappings.first());
-        first.is_none_or(Mapping::is_current).then_some(base + registration.len)
+        let first = registration
+            .device
+            .as_ref()
+            .and_then(|device| device.mappings.first());
+        first
+            .is_none_or(Mapping::is_current)
+            .then_some(base + registration.len)
     }
 
     /// The window through which a range can go `direct`. A request that is `in_stream_order` may

@@ -8,8 +8,8 @@ use serde::Serialize;
 use crate::cuda::{Allocation, Context, Gpu};
 use crate::exec::Task;
 use crate::file::{Access, Filesystem};
-use crate::plan::{Facts, Piece, Pieces, Policy, Terms, plan};
 use crate::peer::Link;
+use crate::plan::{Facts, Piece, Pieces, Policy, Terms, plan};
 use crate::routes::SMALL_READ;
 use crate::stream::Booking;
 use crate::{Direction, Error, File, Reason, Result, Route};
@@ -176,8 +176,16 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
         ),
         None => Err(Reason::Forced),
     };
-    let unflushed = request.booking.is_some() && direction == Direction::Read && context.is_some_and(|context| context.needs_flush);
-    let peer = peer.and_then(|terms| if unflushed { Err(Reason::WeakOrdering) } else { Ok(terms) });
+    let unflushed = request.booking.is_some()
+        && direction == Direction::Read
+        && context.is_some_and(|context| context.needs_flush);
+    let peer = peer.and_then(|terms| {
+        if unflushed {
+            Err(Reason::WeakOrdering)
+        } else {
+            Ok(terms)
+        }
+    });
     let mut facts = gather(
         file,
         direction,
@@ -214,7 +222,8 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
     facts.mappable &= context.pins_page_cache.load(Relaxed) && request.booking.is_none();
     if facts.peer.is_ok() && facts.len > 0 {
         let window = match &request.booking {
-            Some(booking) => (booking.window.clone()).and_then(|window| window.upgrade().ok_or(Reason::NotRegistered)),
+            Some(booking) => (booking.window.clone())
+                .and_then(|window| window.upgrade().ok_or(Reason::NotRegistered)),
             None => engine.window_for(start, start + facts.len, false),
         };
         task.window = window.as_ref().map_or_else(|_| Weak::new(), Arc::downgrade);
@@ -226,12 +235,24 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
 }
 
 /// The allocation that holds all of `start..end`; `None` for ordinary host memory.
-fn locate(request: &Request, start: u64, end: u64, last: &mut LastAllocation) -> Result<Option<Allocation>> {
+fn locate(
+    request: &Request,
+    start: u64,
+    end: u64,
+    last: &mut LastAllocation,
+) -> Result<Option<Allocation>> {
     let allocation = last.holding(start, end)?;
     let on_host = allocation.is_none_or(|allocation| allocation.context.is_none());
     // An offset may also lead from a GPU buffer into whatever lies beyond it.
     let strayed = on_host && start != request.base && Gpu::of_address(request.base)?.is_some();
-    match strayed || request.file.0.engine.registration_end(request.base, end).is_some() {
+    match strayed
+        || request
+            .file
+            .0
+            .engine
+            .registration_end(request.base, end)
+            .is_some()
+    {
         true => Err(Error::OutOfRange),
         false => Ok(allocation),
     }
@@ -297,7 +318,14 @@ impl File {
     /// The module, if this file can go peer to peer in that context.
     pub(crate) fn link_to(&self, context: &Context, direction: Direction) -> Option<&Link> {
         let policy = &self.0.tuning.policy;
-        peer_terms(self, &context.gpu, context.exports_memory, direction, policy).ok()?;
+        peer_terms(
+            self,
+            &context.gpu,
+            context.exports_memory,
+            direction,
+            policy,
+        )
+        .ok()?;
         self.0.engine.link().ok()
     }
 

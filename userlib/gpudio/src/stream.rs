@@ -94,9 +94,22 @@ where
     unsafe fn run(self, may_run: Result<()>, booking: Option<&Arc<Booking>>) {
         let (file, resolve) = (&self.file, self.resolve);
         let run = || {
-            let Extent { file_offset, buffer_offset, len } = may_run.and_then(|()| resolve())?;
+            let Extent {
+                file_offset,
+                buffer_offset,
+                len,
+            } = may_run.and_then(|()| resolve())?;
             // SAFETY: the caller vouches for the range.
-            let mut request = unsafe { Request::new(file, self.direction, file_offset, self.base, buffer_offset, len) };
+            let mut request = unsafe {
+                Request::new(
+                    file,
+                    self.direction,
+                    file_offset,
+                    self.base,
+                    buffer_offset,
+                    len,
+                )
+            };
             request.booking = booking.cloned();
             file.0.engine.run(request)
         };
@@ -130,7 +143,11 @@ impl Engine {
     ///
     /// `stream` must be live, or a default stream. The buffer must be allocated by now, and from the
     /// call of `resolve` until that of `done` its range must be as [`Request::new`] demands.
-    pub unsafe fn enqueue<Resolve, Done>(&self, stream: RawStream, op: StreamOp<Resolve, Done>) -> Result<()>
+    pub unsafe fn enqueue<Resolve, Done>(
+        &self,
+        stream: RawStream,
+        op: StreamOp<Resolve, Done>,
+    ) -> Result<()>
     where
         Resolve: FnOnce() -> Result<Extent> + Send + 'static,
         Done: FnOnce(Result<Transfer>) + Send + 'static,
@@ -163,7 +180,10 @@ impl Engine {
             let marked = after.mark(&inside, &detour);
             drop(inside);
             // The request is queued, so it is too late to fail. Waiting here keeps the order.
-            if marked.and_then(|()| stream.wait_for(&entered, &after)).is_err() {
+            if marked
+                .and_then(|()| stream.wait_for(&entered, &after))
+                .is_err()
+            {
                 let _ = detour.synchronize();
             }
         }
@@ -200,9 +220,9 @@ impl Engine {
         let request = move |may_run: Result<()>| match launch.take(Duration::ZERO) {
             // SAFETY: the stream has arrived, and `enqueue`'s caller vouches for the buffer.
             Ok(()) => unsafe {
- booked.courier.await_start();
- op.run(may_run, Some(&booked));
- },
+                booked.courier.await_start();
+                op.run(may_run, Some(&booked));
+            },
             Err(_) => booked.courier.dismiss(),
         };
         let turn: Arc<Turn> = Arc::new(Mutex::new(Some(Box::new(request))));
@@ -218,7 +238,12 @@ impl Engine {
         Ok(queued?)
     }
 
-    fn book<Resolve, Done>(&self, entered: &Entered, allocation: Option<Allocation>, op: &StreamOp<Resolve, Done>) -> Result<Booking> {
+    fn book<Resolve, Done>(
+        &self,
+        entered: &Entered,
+        allocation: Option<Allocation>,
+        op: &StreamOp<Resolve, Done>,
+    ) -> Result<Booking> {
         let on_gpu = allocation.filter(|allocation| allocation.context.is_some());
         let end = on_gpu.map_or(u64::MAX, |allocation| allocation.end_after(op.base));
         let lanes = op.expected_len.div_ceil(STREAM_SLOT as u64).max(1) as usize;
@@ -226,19 +251,27 @@ impl Engine {
         let context: &'static Context = entered.context;
         let pinned = on_gpu.map(|_| {
             let tuning = &op.file.0.tuning;
-            Process::get().pinned.demand(context, lanes.min(tuning.threads.max(4)), self.settings().max_pinned)
+            Process::get().pinned.demand(
+                context,
+                lanes.min(tuning.threads.max(4)),
+                self.settings().max_pinned,
+            )
         });
         let peer = on_gpu.and_then(|_| op.file.link_to(context, op.direction));
         let window = match peer {
             Some(link) => {
-                link.relays.provide(link, entered, self.settings().max_relay);
+                link.relays
+                    .provide(link, entered, self.settings().max_relay);
                 self.window_for(op.base, op.base.saturating_add(1), true)
             }
             None => Err(Reason::NotRegistered),
         };
         Ok(Booking {
             allocation,
-            limit: self.registration_end(op.base, u64::MAX).unwrap_or(u64::MAX).min(end),
+            limit: self
+                .registration_end(op.base, u64::MAX)
+                .unwrap_or(u64::MAX)
+                .min(end),
             window: window.map(|window| Arc::downgrade(&window)),
             _pinned: pinned.transpose()?,
             courier: entered.courier(lanes)?,

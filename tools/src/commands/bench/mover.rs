@@ -162,7 +162,7 @@ impl<'a> Mover<'a> {
                         file: op.file.library.clone(),
                         direction: op.direction,
                         base,
-
+                        expected_len: extent.len,
                         resolve: move || Ok(extent),
                         done: move |result| drop(sender.send((index, result))),
                     };

@@ -101,7 +101,7 @@ impl Contexts {
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     pub(super) handle: Handle,
- pub id: u64,
+    pub id: u64,
     pub gpu: Gpu,
     /// The GPU's NUMA node, on a machine with several.
     pub node: Option<Node>,
@@ -112,7 +112,7 @@ pub(crate) struct Context {
     pub pins_page_cache: AtomicBool,
     idle_channels: Mutex<Vec<Channel>>,
     pub(super) shared_copies: SharedCopies,
- pub(super) depot: Depot,
+    pub(super) depot: Depot,
 }
 
 impl Context {
@@ -135,7 +135,7 @@ impl Context {
             pins_page_cache: AtomicBool::new(true),
             idle_channels: Mutex::default(),
             shared_copies: SharedCopies::default(),
- depot: Depot::default(),
+            depot: Depot::default(),
         })
     }
 

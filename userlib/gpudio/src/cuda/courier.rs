@@ -115,7 +115,9 @@ impl Entered {
 
     fn free_rack(&self) -> Result<Rack, Error> {
         let mut racks = lock(&self.context.depot.racks);
-        let free = racks.iter().position(|rack| rack.mailboxes.iter().all(Mailbox::is_idle));
+        let free = racks
+            .iter()
+            .position(|rack| rack.mailboxes.iter().all(Mailbox::is_idle));
         if let Some(rack) = free.and_then(|index| racks.remove(index)) {
             return Ok(rack);
         }
@@ -127,7 +129,10 @@ impl Entered {
         })?;
         // SAFETY: on success the page is leaked below.
         let seen_at = unsafe { self.pin(page.address(), PAGE_LEN) }?;
-        let (first, count) = (page.address() as *const Mailbox, PAGE_LEN / size_of::<Mailbox>());
+        let (first, count) = (
+            page.address() as *const Mailbox,
+            PAGE_LEN / size_of::<Mailbox>(),
+        );
         std::mem::forget(page);
         // SAFETY: the page is zeroed and aligned, and is never unmapped.
         let mailboxes = unsafe { std::slice::from_raw_parts(first, count) };
@@ -152,7 +157,19 @@ impl Courier {
         let (arguments, none) = (arguments.as_ptr(), std::ptr::null());
         // SAFETY: the kernel has this one argument, and its mailboxes stay pinned for ever.
         unsafe {
-            (entered.context.driver).cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream.handle(), arguments, none)
+            (entered.context.driver).cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                stream.handle(),
+                arguments,
+                none,
+            )
         }
     }
 
@@ -173,7 +190,12 @@ impl Courier {
     /// # Safety
     ///
     /// The GPU must reach both ranges, which stay valid until the ticket has been waited for.
-    pub(crate) unsafe fn post(&self, to: u64, from: u64, len: u64) -> Result<Option<Ticket>, Error> {
+    pub(crate) unsafe fn post(
+        &self,
+        to: u64,
+        from: u64,
+        len: u64,
+    ) -> Result<Option<Ticket>, Error> {
         if len == 0 {
             return Ok(None);
         }
@@ -189,7 +211,9 @@ impl Courier {
     pub(crate) fn dismiss(&self) {
         let mut closed = lock(&self.closed);
         if !std::mem::replace(&mut *closed, true) {
-            self.mailboxes().iter().for_each(|mailbox| _ = mailbox.post(0, 0, 0));
+            self.mailboxes()
+                .iter()
+                .for_each(|mailbox| _ = mailbox.post(0, 0, 0));
             lock(&self.context.depot.racks).push_back(self.rack);
         }
     }
@@ -197,7 +221,13 @@ impl Courier {
 
 impl Ticket {
     pub(crate) fn wait(self, spin: Duration) -> Result<(), Error> {
-        let reached = || self.mailbox.finished.load(Acquire).wrapping_sub(self.number) as i32 >= 0;
+        let reached = || {
+            self.mailbox
+                .finished
+                .load(Acquire)
+                .wrapping_sub(self.number) as i32
+                >= 0
+        };
         patiently(spin, || reached().then_some(()))
     }
 }

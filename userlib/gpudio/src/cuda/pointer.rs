@@ -103,7 +103,9 @@ impl Allocation {
         if !self.pieced || self.is_pooled(address) {
             return self.end;
         }
-        walk(address, u64::MAX).last().map_or(address, |last| last.end)
+        walk(address, u64::MAX)
+            .last()
+            .map_or(address, |last| last.end)
     }
 
     /// Whether it comes from a stream-ordered pool. `address` lies in it.
@@ -137,8 +139,16 @@ pub(crate) fn mappings(start: u64, end: u64) -> Option<Vec<Mapping>> {
 /// The mappings from `start` up to `end` or the first gap.
 fn walk(mut start: u64, end: u64) -> impl Iterator<Item = Mapping> {
     std::iter::from_fn(move || {
-        let names = [MEMORY_TYPE, BUFFER_ID, RANGE_START, RANGE_SIZE, MAPPING_START, MAPPING_SIZE];
-        let [kind, buffer_id, range, range_size, mapping, mapping_size] = (start < end).then(|| attributes(start, names).ok())??;
+        let names = [
+            MEMORY_TYPE,
+            BUFFER_ID,
+            RANGE_START,
+            RANGE_SIZE,
+            MAPPING_START,
+            MAPPING_SIZE,
+        ];
+        let [kind, buffer_id, range, range_size, mapping, mapping_size] =
+            (start < end).then(|| attributes(start, names).ok())??;
         let mut next = range.saturating_add(range_size).min(end);
         if mapping_size != 0 {
             next = next.min(mapping.saturating_add(mapping_size));

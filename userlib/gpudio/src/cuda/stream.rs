@@ -14,7 +14,6 @@ const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 const IN_STREAM_ORDER: i32 = 1;
 
-
 /// A `CUstream` or `cudaStream_t` that someone else owns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RawStream(pub usize);

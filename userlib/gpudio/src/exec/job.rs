@@ -145,7 +145,11 @@ impl Job {
 
     /// The courier of a stream request, which has a job to itself.
     pub(crate) fn courier(&self) -> Option<&Courier> {
-        self.tasks[0].request.booking.as_ref().map(|booking| &booking.courier)
+        self.tasks[0]
+            .request
+            .booking
+            .as_ref()
+            .map(|booking| &booking.courier)
     }
 
     pub(crate) fn pace(&self, route: Route) -> Pace {

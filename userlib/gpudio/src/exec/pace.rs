@@ -122,7 +122,11 @@ impl Pace {
         }
         if first.direction == Direction::Write {
             // Buffered writes to one file take turns on its lock, so more threads only burn CPU.
-            let width = if writes_by_mapping { tuning.threads.min(MAPPING_WRITERS) } else { 1 };
+            let width = if writes_by_mapping {
+                tuning.threads.min(MAPPING_WRITERS)
+            } else {
+                1
+            };
             let bytes = (total / 4)
                 .next_multiple_of(SMALL_SLOT as u64)
                 .max(SMALL_SLOT as u64);

@@ -86,14 +86,21 @@ impl State {
 
 impl PinnedPool {
     /// A block with slots of `slot_len`. At the budget it takes any idle block, or waits for one.
-    pub(crate) fn take(&'static self, context: &'static Context, slot_len: usize, budget: u64) -> Result<Block> {
+    pub(crate) fn take(
+        &'static self,
+        context: &'static Context,
+        slot_len: usize,
+        budget: u64,
+    ) -> Result<Block> {
         let largest = (budget as usize / 2) & !(2 * SMALL_SLOT - 1);
         let len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
         let node = context.node.map(|node| node.id);
         let ordinary = |memory: &Memory| memory.for_streams.is_none();
         let mut state = lock(&self.state);
         loop {
-            let fits = |memory: &Memory| ordinary(memory) && memory.map.len() == len && memory.node == node;
+            let fits = |memory: &Memory| {
+                ordinary(memory) && memory.map.len() == len && memory.node == node
+            };
             if let Some(memory) = state.take_idle(fits) {
                 return Ok(self.lend(memory));
             }
@@ -126,7 +133,12 @@ impl PinnedPool {
 
     /// Provides blocks for a stream request, beside those for the ones already queued: as many as
     /// the budget allows, and at least one.
-    pub(crate) fn demand(&'static self, context: &'static Context, blocks: usize, budget: u64) -> Result<Demand> {
+    pub(crate) fn demand(
+        &'static self,
+        context: &'static Context,
+        blocks: usize,
+        budget: u64,
+    ) -> Result<Demand> {
         const LEN: u64 = 2 * STREAM_SLOT as u64;
         let mut state = lock(&self.state);
         state.streams.entry(context.id).or_default().wanted += blocks;
@@ -137,7 +149,9 @@ impl PinnedPool {
         };
         loop {
             let StreamBlocks { made, wanted } = *state.streams.entry(context.id).or_default();
-            if made > 0 && (made >= wanted.min(MOST_STREAM_BLOCKS) || !state.has_room(0, LEN, budget)) {
+            if made > 0
+                && (made >= wanted.min(MOST_STREAM_BLOCKS) || !state.has_room(0, LEN, budget))
+            {
                 return Ok(demand);
             }
             state.other += LEN;
@@ -206,11 +220,16 @@ fn allocate(context: &'static Context, len: usize, for_streams: Option<u64>) -> 
 
 impl Block {
     pub(crate) fn slot_len(&self) -> usize {
-        self.memory.as_ref().map_or(0, |memory| memory.map.len() / 2)
+        self.memory
+            .as_ref()
+            .map_or(0, |memory| memory.map.len() / 2)
     }
 
     pub(crate) fn slot(&self, index: usize) -> u64 {
-        let base = self.memory.as_ref().map_or(0, |memory| memory.map.address());
+        let base = self
+            .memory
+            .as_ref()
+            .map_or(0, |memory| memory.map.address());
         base + (index * self.slot_len()) as u64
     }
 
@@ -243,6 +262,10 @@ impl Drop for Reservation {
 
 impl Drop for Demand {
     fn drop(&mut self) {
-        lock(&self.pool.state).streams.entry(self.context).or_default().wanted -= self.blocks;
+        lock(&self.pool.state)
+            .streams
+            .entry(self.context)
+            .or_default()
+            .wanted -= self.blocks;
     }
 }

@@ -28,8 +28,8 @@ pub(crate) struct RelayPool {
 struct Shelf {
     idle: Vec<Relay>,
     made: u64,
- /// One is made at a time, so that a GPU which refuses is asked once.
- making: bool,
+    /// One is made at a time, so that a GPU which refuses is asked once.
+    making: bool,
     /// Why the last attempt to make one failed.
     refused: Option<Refused>,
 }
@@ -55,7 +55,8 @@ impl Shelf {
     }
 
     fn shortage(&self) -> Reason {
-        self.refused.map_or(Reason::NoRelayMemory, |refused| refused.reason)
+        self.refused
+            .map_or(Reason::NoRelayMemory, |refused| refused.reason)
     }
 }
 
@@ -65,7 +66,12 @@ fn relay_len(cap: u64) -> u64 {
 
 impl RelayPool {
     /// Lends a buffer, waiting for one if no more can be made.
-    pub(crate) fn take(&self, link: &Link, entered: &Entered, cap: u64) -> Result<Lent<'_>, Reason> {
+    pub(crate) fn take(
+        &self,
+        link: &Link,
+        entered: &Entered,
+        cap: u64,
+    ) -> Result<Lent<'_>, Reason> {
         let mut shelves = lock(&self.shelves);
         loop {
             let shelf = shelves.entry(entered.context.id).or_default();
@@ -96,14 +102,22 @@ impl RelayPool {
             let shelf = shelves.entry(context.id).or_default();
             shelf.idle.is_empty() && (shelf.made > 0 || shelf.making)
         };
-        let waited = self.returned.wait_timeout_while(lock(&self.shelves), STREAM_PATIENCE, all_lent);
+        let waited =
+            self.returned
+                .wait_timeout_while(lock(&self.shelves), STREAM_PATIENCE, all_lent);
         let mut shelves = waited.unwrap_or_else(PoisonError::into_inner).0;
         let shelf = shelves.entry(context.id).or_default();
         let relay = shelf.idle.pop().ok_or(shelf.shortage())?;
         Ok(self.lend(context, relay))
     }
 
-    fn grow<'a>(&'a self, mut shelves: Shelves<'a>, link: &Link, entered: &Entered, cap: u64) -> Shelves<'a> {
+    fn grow<'a>(
+        &'a self,
+        mut shelves: Shelves<'a>,
+        link: &Link,
+        entered: &Entered,
+        cap: u64,
+    ) -> Shelves<'a> {
         shelves.entry(entered.context.id).or_default().making = true;
         drop(shelves);
         let made = make(link, entered, relay_len(cap));
@@ -137,9 +151,7 @@ fn make(link: &Link, entered: &Entered, len: u64) -> Result<Relay, Reason> {
         Err(reason) => {
             // Freeing waits for the caller's streams, and one of them may be waiting for us.
             let free = Box::new(move || drop(memory));
-            let _ = Process::get()
-                .workers
-                .run(free, Duration::ZERO);
+            let _ = Process::get().workers.run(free, Duration::ZERO);
             // This is the plainest memory there is, so the fault is the GPU's.
             Err(if reason == Reason::NotExportable {
                 Reason::GpuNoExport

@@ -27,7 +27,12 @@ fn wait_for(tickets: &mut Vec<Ticket>, spin: Duration) -> Result<(), Error> {
 
 impl Copier<'_> {
     /// Copies between a block and the device.
-    pub(super) unsafe fn copy(&self, direction: Direction, block: &Block, copies: &[Copy]) -> Result<(), Error> {
+    pub(super) unsafe fn copy(
+        &self,
+        direction: Direction,
+        block: &Block,
+        copies: &[Copy],
+    ) -> Result<(), Error> {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             if let Copier::Driver(entered, channel) = self {
@@ -47,9 +52,14 @@ impl Copier<'_> {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             match self {
-                Copier::Driver(entered, channel) => channel.stream.copy_on_device(entered, to, from, len),
+                Copier::Driver(entered, channel) => {
+                    channel.stream.copy_on_device(entered, to, from, len)
+                }
                 Copier::Courier(courier, tickets) => {
-                    tickets.borrow_mut().unmarked.extend(courier.post(to, from, len)?);
+                    tickets
+                        .borrow_mut()
+                        .unmarked
+                        .extend(courier.post(to, from, len)?);
                     Ok(())
                 }
             }

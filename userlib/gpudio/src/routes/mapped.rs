@@ -31,7 +31,7 @@ struct Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Ok(entered) = self.context.enter() {
- let _ = await_lull(&entered);
+            let _ = await_lull(&entered);
             // SAFETY: we pinned it, and it is dropped only after its copy has ended.
             let _ = unsafe { entered.unpin(self.map.address()) };
         }

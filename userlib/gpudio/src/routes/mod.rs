@@ -25,13 +25,24 @@ pub(crate) fn run(route: Route, job: &Arc<Job>) -> Result<()> {
     }
     let context = job.context.ok_or(Error::Internal)?;
     if let Some(courier) = job.courier() {
-        return run_with(route, job, context, &Copier::Courier(courier, Default::default()));
+        return run_with(
+            route,
+            job,
+            context,
+            &Copier::Courier(courier, Default::default()),
+        );
     }
     let entered = context.enter()?;
-    entered.with_channel(|channel| run_with(route, job, context, &Copier::Driver(&entered, channel)))?
+    entered
+        .with_channel(|channel| run_with(route, job, context, &Copier::Driver(&entered, channel)))?
 }
 
-fn run_with(route: Route, job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
+fn run_with(
+    route: Route,
+    job: &Arc<Job>,
+    context: &'static Context,
+    copier: &Copier<'_>,
+) -> Result<()> {
     match (route, copier) {
         (Route::Direct, _) => direct::run(job, copier),
         (Route::Relay, _) => relay::run(job, context, copier),

@@ -23,7 +23,10 @@ fn block_len(task: &Task) -> u64 {
 pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
     let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
     let lent = match copier {
-        Copier::Driver(entered, _) => link.relays.take(link, entered, job.engine.settings().max_relay),
+        Copier::Driver(entered, _) => {
+            link.relays
+                .take(link, entered, job.engine.settings().max_relay)
+        }
         Copier::Courier(..) => link.relays.take_existing(context),
     };
     let buffer = match lent {
@@ -69,7 +72,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
         if job.direction == Direction::Write {
             let gathered = dmas.iter().try_for_each(|dma| {
                 // SAFETY: the request's maker vouches for its memory, and we drain below.
-                unsafe { copier.copy_on_device( dma.address, dma.claim.address(), dma.len) }
+                unsafe { copier.copy_on_device(dma.address, dma.claim.address(), dma.len) }
             });
             if let Err(error) = gathered.and(copier.drain()) {
                 dmas.drain(..)
@@ -89,7 +92,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
                 if job.direction == Direction::Read && len > 0 && queued.is_ok() {
                     // SAFETY: as above.
                     let copy = unsafe {
-                        copier.copy_on_device( dma.claim.address(), dma.address + skew, len)
+                        copier.copy_on_device(dma.claim.address(), dma.address + skew, len)
                     };
                     queued = copy.map_err(Into::into);
                 }

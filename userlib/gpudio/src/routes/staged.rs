@@ -166,13 +166,11 @@ impl Lane<'_, '_> {
             }
             previous = Some(task);
         }
-        
+
         // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
         // memory until we settle them there.
         let queued = unsafe { self.copier.copy(self.job.direction, &self.block, &copies) };
-        slot.failure = queued
-            .and_then(|()| self.copier.mark(index))
-            .err();
+        slot.failure = queued.and_then(|()| self.copier.mark(index)).err();
     }
 
     /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
@@ -187,8 +185,7 @@ impl Lane<'_, '_> {
             spin
         };
         let spin = spin.max(self.job.tuning.spin / 10);
-        let copied =
-            (slot.failure).map_or_else(|| self.copier.wait(index, spin), Err);
+        let copied = (slot.failure).map_or_else(|| self.copier.wait(index, spin), Err);
         if copied.is_err() {
             // Some copies may be in flight, and neither the slot nor the buffer is free before then.
             let _ = self.copier.drain();

@@ -27,11 +27,14 @@ pub(crate) struct WriteMapping {
 
 /// Whether the range can be mapped without reading from the disk what is about to be overwritten.
 fn faults_cheaply(descriptor: &Descriptor, filesystem: Filesystem, start: u64, end: u64) -> bool {
-    let is_new = |stat: libc::stat| start >= stat.st_size as u64 || stat.st_blocks as u64 * 512 < (end - start) / 64;
+    let is_new = |stat: libc::stat| {
+        start >= stat.st_size as u64 || stat.st_blocks as u64 * 512 < (end - start) / 64
+    };
     match filesystem {
         Filesystem::Tmpfs => true,
         Filesystem::Ext4 | Filesystem::Xfs if descriptor.access() == Access::Cached => {
-            sys::io::stat(descriptor.fd).is_ok_and(is_new) || descriptor.is_cached(start, end - start)
+            sys::io::stat(descriptor.fd).is_ok_and(is_new)
+                || descriptor.is_cached(start, end - start)
         }
         _ => false,
     }
