@@ -11,8 +11,6 @@ use kernel::sync::{Arc, ArcBorrow};
 
 use super::{bindings, fault, pci};
 
-const BOTH_WAYS: bindings::dma_data_direction = bindings::dma_data_direction::DMA_BIDIRECTIONAL;
-
 /// # Invariants
 ///
 /// It owns a reference to the dma-buf.
@@ -124,7 +122,7 @@ impl<I: Importer> Mapping<I> {
             this.pinned = true;
             fault::step()?;
             // SAFETY: as above.
-            let table = unsafe { bindings::dma_buf_map_attachment(this.attachment, BOTH_WAYS) };
+            let table = unsafe { bindings::gpudio_dma_buf_map(this.attachment) };
             this.table = from_err_ptr(table)?;
             Ok(())
         });
@@ -165,7 +163,7 @@ impl<I: Importer> Drop for Mapping<I> {
         // SAFETY: this undoes what the invariants say was done, under the reservation lock.
         self.buffer.locked(|| unsafe {
             if !self.table.is_null() {
-                bindings::dma_buf_unmap_attachment(self.attachment, self.table, BOTH_WAYS);
+                bindings::gpudio_dma_buf_unmap(self.attachment, self.table);
             }
             if self.pinned {
                 bindings::dma_buf_unpin(self.attachment);

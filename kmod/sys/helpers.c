@@ -114,6 +114,8 @@ u64 gpudio_dma_buf_size(struct dma_buf *buffer) { return buffer->size; }
 u32 gpudio_dma_buf_mode(struct dma_buf *buffer) { return (__force u32)buffer->file->f_mode; }
 void gpudio_dma_buf_lock(struct dma_buf *buffer) { dma_resv_lock(buffer->resv, NULL); }
 void gpudio_dma_buf_unlock(struct dma_buf *buffer) { dma_resv_unlock(buffer->resv); }
+struct sg_table *gpudio_dma_buf_map(struct dma_buf_attachment *attachment) { return dma_buf_map_attachment(attachment, DMA_BIDIRECTIONAL); }
+void gpudio_dma_buf_unmap(struct dma_buf_attachment *attachment, struct sg_table *table) { dma_buf_unmap_attachment(attachment, table, DMA_BIDIRECTIONAL); }
 long gpudio_dma_buf_wait(struct dma_buf *buffer) { return dma_resv_wait_timeout(buffer->resv, DMA_RESV_USAGE_KERNEL, true, MAX_SCHEDULE_TIMEOUT); }
 struct scatterlist *gpudio_sg_next(struct scatterlist *entry) { return sg_next(entry); }
 u64 gpudio_sg_dma_address(struct scatterlist *entry) { return sg_dma_address(entry); }

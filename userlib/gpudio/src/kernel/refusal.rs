@@ -179,7 +179,7 @@ refusals! {
         "the kernel cannot give this BAR page structures",
         "have the firmware place the BAR lower, or boot with nokaslr";
     WriteCombined = GPUDIO_REFUSAL_WRITE_COMBINED, "write_combined",
-        "the BAR is already mapped with another cache type",
+        "parts of the BAR are already mapped write-combined and others not",
         "load NVIDIA's driver with NVreg_RegistryDwords=RmForceDisableIomapWC=1";
     ForeignPages = GPUDIO_REFUSAL_FOREIGN_PAGES, "foreign_pages",
         "another driver has given the BAR pages that cannot be used for peer-to-peer DMA",
