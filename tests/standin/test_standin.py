@@ -178,26 +178,50 @@ class Streams(Case):
         cuda.synchronize(stream)
         self.assertEqual(cuda.download(device, 4), b"bcda")
 
-    def test_freeing_waits_for_running_work(self):
+    def test_freeing_waits_for_running_work_and_blocks_other_threads(self):
         def free(name, address):
             cuda.use(0)
             cuda.call(name, address)
 
         plain = ctypes.create_string_buffer(64)
         cuda.call("cuMemHostRegister_v2", plain, 64, 0)
-        jobs = [
+        for name, address in (
             ("cuMemFree_v2", cuda.alloc(1)),
             ("cuMemFreeHost", cuda.alloc_pinned(1)),
             ("cuMemHostUnregister", plain),
-        ]
-        threads = [threading.Thread(target=free, args=job) for job in jobs]
-        with cuda.held(cuda.stream()):
-            for thread in threads:
-                thread.start()
-                thread.join(0.05)
-                self.assertTrue(thread.is_alive())
-        for thread in threads:
-            thread.join()
+        ):
+            freeing = threading.Thread(target=free, args=(name, address))
+            with cuda.held(cuda.stream()):
+                freeing.start()
+                for _ in range(200):
+                    other = threading.Thread(target=cuda.result, args=("cuDeviceGetCount",))
+                    other.start()
+                    other.join(0.05)
+                    if other.is_alive():
+                        break
+                    freeing.join(0.05)
+                self.assertTrue(freeing.is_alive() and other.is_alive())
+            freeing.join()
+            other.join()
+
+    def test_the_courier_holds_its_stream_and_copies(self):
+        stream, host, device = cuda.stream(), cuda.alloc_pinned(128), cuda.alloc(4)
+        module = cuda.result("cuModuleLoadData", b"")
+        kernel = cuda.result("cuModuleGetFunction", module, b"gpudio_courier")
+        mailbox = (c_uint64 * 9).from_address(host)
+        mailbox[0], mailbox[8] = 1, int.from_bytes(b"post", "little")
+        arguments = byref(ctypes.pointer(c_uint64(host)))
+        cuda.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None)
+        event = cuda.result("cuEventCreate", 2)
+        cuda.call("cuCtxRecordEvent", self.context, event)
+        for order in ([device, host + 64, 4], [device + 1, 0, 2], [0, 0, 0]):
+            while mailbox[4] != mailbox[0]:
+                threading.Event().wait(0.001)
+            self.gives(standin.NOT_READY, "cuEventQuery", event)
+            mailbox[1:4] = order
+            mailbox[0] += 1
+        cuda.call("cuEventSynchronize", event)
+        self.assertEqual(cuda.download(device, 4), b"p\0\0t")
 
     def test_streams_can_share_one_queue(self):
         with knob("queues", 1):

@@ -52,11 +52,19 @@ impl Span {
         self.allocations.is_empty()
     }
 
-    fn gpu(&self) -> Option<usize> {
+    pub fn gpu(&self) -> Option<usize> {
         self.allocations
             .first()
             .filter(|first| !first.is_host())
             .map(|first| first.gpu.ordinal)
+    }
+
+    /// Whether a kernel on this stream can reach it: no GPU here has access to a peer.
+    pub fn is_near(&self, stream: &Stream) -> bool {
+        self.allocations.iter().all(|part| {
+            matches!(part.store, Store::Host { .. })
+                || part.gpu.ordinal == stream.context.gpu.ordinal
+        })
     }
 
     fn wants_sync(&self) -> bool {
@@ -237,6 +245,16 @@ impl Transfer {
         }
     }
 
+    pub fn run_in_kernel(self, stream: &Stream) -> Result {
+        require(
+            self.to.is_near(stream) && self.from.is_near(stream),
+            ILLEGAL_ADDRESS,
+        )?;
+        self.count(stream);
+        self.run(0..self.to.len);
+        Ok(())
+    }
+
     fn complete(self, stream: &Stream) -> Result {
         stream.synchronize()?;
         self.count(stream);
@@ -285,23 +303,20 @@ pub fn fill<const N: usize>(
         Side::Device,
         READ_WRITE,
     )?;
-    require(
-        span.gpu()
-            .is_none_or(|gpu| gpu == stream.context.gpu.ordinal),
-        INVALID_VALUE,
-    )?;
+    require(span.is_near(stream), INVALID_VALUE)?;
     let must_wait = span.gpu().is_none() || span.wants_sync();
-    stream.enqueue(move || {
-        let mut at = 0;
-        while at < span.len {
-            let len = span.piece(at).1;
-            span.write(at, len, |to| {
-                // SAFETY: the piece was checked and is kept alive.
-                unsafe { std::slice::from_raw_parts_mut(to.cast(), len as usize / N) }
-                    .fill(pattern);
-            });
-            at += len;
-        }
-    });
+    stream.enqueue(move || fill_now(&span, pattern));
     Ok(must_wait)
+}
+
+pub fn fill_now<const N: usize>(span: &Span, pattern: [u8; N]) {
+    let mut at = 0;
+    while at < span.len {
+        let len = span.piece(at).1;
+        span.write(at, len, |to| {
+            // SAFETY: the piece was checked and is kept alive.
+            unsafe { std::slice::from_raw_parts_mut(to.cast(), len as usize / N) }.fill(pattern);
+        });
+        at += len;
+    }
 }

@@ -3,13 +3,16 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{LazyLock, Mutex, MutexGuard, Once};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, Once};
 
 use crate::status::*;
 use crate::{gpu, knobs};
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
+/// How many calls are in [`blocking_others`].
+static BLOCKERS: Mutex<u32> = Mutex::new(0);
+static UNBLOCKED: Condvar = Condvar::new();
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -135,7 +138,10 @@ fn admit(name: &'static str) -> Result {
         ledger.refused_in_callbacks += 1;
         return Err(NOT_PERMITTED);
     }
-    require(!knobs::SHUT_DOWN.is_on(), DEINITIALIZED)
+    drop(ledger);
+    require(!knobs::SHUT_DOWN.is_on(), DEINITIALIZED)?;
+    drop(UNBLOCKED.wait_while(BLOCKERS.lock().unwrap(), |blockers| *blockers > 0));
+    Ok(())
 }
 
 pub fn initialise() -> Result {
@@ -163,4 +169,12 @@ pub fn as_callback(function: impl FnOnce()) {
     IN_CALLBACK.set(true);
     function();
     IN_CALLBACK.set(false);
+}
+
+/// Runs a wait during which the real driver lets no other thread's call begin.
+pub fn blocking_others(wait: impl FnOnce()) {
+    *BLOCKERS.lock().unwrap() += 1;
+    wait();
+    *BLOCKERS.lock().unwrap() -= 1;
+    UNBLOCKED.notify_all();
 }

@@ -9,6 +9,7 @@
 mod api;
 mod context;
 mod copy;
+mod courier;
 mod gate;
 mod gpu;
 mod knobs;

@@ -131,3 +131,17 @@ impl Fence {
         }
     }
 }
+
+/// For watching memory: a plain store wakes nobody, so look again, soon at first and then seldom.
+pub struct Backoff(Duration);
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self(Duration::from_micros(20))
+    }
+
+    pub fn sleep(&mut self) {
+        std::thread::sleep(self.0);
+        self.0 = (self.0 * 5 / 4).min(Duration::from_millis(10));
+    }
+}

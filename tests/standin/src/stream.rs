@@ -91,7 +91,7 @@ impl Lanes {
             .clone()
     }
 
-    pub fn synchronize(&self) {
+    pub fn tails(&self) -> Vec<Fence> {
         let mut tails: Vec<_> = self
             .others
             .lock()
@@ -100,7 +100,11 @@ impl Lanes {
             .map(|lane| lane.tail())
             .collect();
         tails.push(self.legacy.tail());
-        tails.iter().for_each(Fence::wait);
+        tails
+    }
+
+    pub fn synchronize(&self) {
+        self.tails().iter().for_each(Fence::wait);
     }
 }
 
@@ -222,7 +226,7 @@ impl Stream {
 
 pub struct Event {
     pub context_id: u64,
-    pub recorded: Option<Fence>,
+    pub recorded: Vec<Fence>,
     pub _counted: Raised,
 }
 

@@ -2,13 +2,13 @@
 
 use super::{Out, put};
 use crate::gate::call;
-use crate::knobs::Gauge;
+use crate::knobs::{self, Gauge};
 use crate::queue::Fence;
 use crate::status::*;
 use crate::stream::{EVENTS, Event, Stream};
 use crate::{context, unique};
 
-fn recorded(event: u64) -> Result<Option<Fence>> {
+fn recorded(event: u64) -> Result<Vec<Fence>> {
     Ok(EVENTS
         .lock()
         .unwrap()
@@ -16,6 +16,15 @@ fn recorded(event: u64) -> Result<Option<Fence>> {
         .ok_or(INVALID_HANDLE)?
         .recorded
         .clone())
+}
+
+fn record(event: u64, context_id: u64, mark: impl FnOnce() -> Vec<Fence>) -> Result {
+    let mut events = EVENTS.lock().unwrap();
+    let event = events
+        .get_mut(&event)
+        .filter(|event| event.context_id == context_id);
+    event.ok_or(INVALID_HANDLE)?.recorded = mark();
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -29,7 +38,7 @@ extern "C" fn cuEventCreate(event: Out<u64>, flags: u32) -> Status {
                 handle,
                 Event {
                     context_id: context.id,
-                    recorded: None,
+                    recorded: Vec::new(),
                     _counted,
                 },
             );
@@ -54,12 +63,7 @@ extern "C" fn cuEventDestroy_v2(event: u64) -> Status {
 extern "C" fn cuEventRecord(event: u64, stream: u64) -> Status {
     call("cuEventRecord", || {
         let stream = Stream::for_work(stream)?;
-        let mut events = EVENTS.lock().unwrap();
-        let event = events
-            .get_mut(&event)
-            .filter(|event| event.context_id == stream.context.id);
-        event.ok_or(INVALID_HANDLE)?.recorded = Some(stream.mark());
-        Ok(())
+        record(event, stream.context.id, || vec![stream.mark()])
     })
 }
 
@@ -73,7 +77,7 @@ extern "C" fn cuEventQuery(event: u64) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(event: u64) -> Status {
     call("cuEventSynchronize", || {
-        recorded(event).map(|fence| fence.iter().for_each(Fence::wait))
+        recorded(event).map(|fences| fences.iter().for_each(Fence::wait))
     })
 }
 
@@ -81,9 +85,17 @@ extern "C" fn cuEventSynchronize(event: u64) -> Status {
 extern "C" fn cuStreamWaitEvent(stream: u64, event: u64, _flags: u32) -> Status {
     call("cuStreamWaitEvent", || {
         let stream = Stream::for_work(stream)?;
-        if let Some(fence) = recorded(event)? {
-            stream.enqueue(move || fence.wait());
-        }
+        let fences = recorded(event)?;
+        stream.enqueue(move || fences.iter().for_each(Fence::wait));
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxRecordEvent(context: u64, event: u64) -> Status {
+    call("cuCtxRecordEvent", || {
+        require(knobs::DRIVER_VERSION.get() >= 12050, NOT_SUPPORTED)?;
+        let context = context::get_or_current(context)?;
+        record(event, context.id, || context.lanes.tails())
     })
 }

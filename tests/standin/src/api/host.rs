@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::{Out, put};
 use crate::context;
-use crate::gate::call;
+use crate::gate::{self, call};
 use crate::knobs::{self, Gauge};
 use crate::mapping::{self, Mapping};
 use crate::memory::{Allocation, Kind, READ, Store, space};
@@ -44,7 +44,7 @@ fn allocate(len: u64) -> Result<u64> {
 
 /// Every GPU maps pinned memory, so this waits for them all.
 fn release(allocation: &Allocation) -> Result {
-    context::synchronize_all(None);
+    gate::blocking_others(|| context::synchronize_all(None));
     space().remove(allocation)
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::IntoRawFd;
 
 use super::{Out, put};
 use crate::context;
-use crate::gate::call;
+use crate::gate::{self, call};
 use crate::knobs::Gauge;
 use crate::mapping::{Mapping, PAGE};
 use crate::memory::{self, Allocation, Kind, Store, space};
@@ -71,7 +71,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
             return Ok(());
         }
         let allocation = space().find_base(address, &[Kind::Device, Kind::Pool, Kind::Managed])?;
-        context::synchronize_all(Some(allocation.gpu.ordinal));
+        gate::blocking_others(|| context::synchronize_all(Some(allocation.gpu.ordinal)));
         space().remove(&allocation)
     })
 }

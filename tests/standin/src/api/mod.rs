@@ -9,6 +9,7 @@ mod copy;
 mod device;
 mod event;
 mod host;
+mod kernel;
 mod lookup;
 mod memory;
 mod pointer;

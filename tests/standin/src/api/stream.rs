@@ -2,14 +2,13 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
 
 use super::context::GREATEST_PRIORITY;
 use super::{Out, put, put_optional};
 use crate::copy::{Side, Span};
 use crate::gate::{self, call};
 use crate::memory::{READ, READ_WRITE};
-use crate::queue::Fence;
+use crate::queue::{Backoff, Fence};
 use crate::status::*;
 use crate::stream::Stream;
 
@@ -150,11 +149,9 @@ extern "C" fn cuStreamWaitValue32_v2(stream: u64, address: u64, value: u32, flag
         stream.enqueue(move || {
             // SAFETY: the word is aligned and kept alive.
             let word = unsafe { AtomicU32::from_ptr(word.seen(0).cast()) };
-            // A plain store wakes nobody, so look again: soon at first, then seldom.
-            let mut pause = Duration::from_micros(50);
+            let mut backoff = Backoff::new();
             while !is_met(word.load(SeqCst), value) {
-                std::thread::sleep(pause);
-                pause = (pause * 3 / 2).min(Duration::from_millis(10));
+                backoff.sleep();
             }
         });
         Ok(())
