@@ -114,7 +114,7 @@ pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
     };
     let source = match &loaded.file {
         Some(file) => format!("{} is valid", shown(file)),
-        None => "there is no cufile.json, and none is needed".into(),
+        None => "there is no cufile.json, and gpudio needs none".into(),
     };
     let mut found = vec![Level::Ok.says(
         "settings",
@@ -155,9 +155,8 @@ pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
 
 /// The clients that would skip cuFile on this host without saying so.
 pub fn clients(host: &Host, has_settings_file: bool) -> Vec<Finding> {
-    let is_live = host.root.is_live_root();
     let mut found = Vec::new();
-    if is_live {
+    if host.root.is_live_root() {
         found.push(match library::find() {
             Ok(path) => Level::Ok.says(
                 "library",
@@ -183,34 +182,36 @@ pub fn clients(host: &Host, has_settings_file: bool) -> Vec<Finding> {
             )
             .fix("`sudo gpudio load --nvidia-fs-name --no-module`"),
     });
-    let variable = |name| std::env::var(name).ok().filter(|_| is_live);
-    let mode = variable("KVIKIO_COMPAT_MODE").unwrap_or("auto".into());
-    let mut skips = Vec::new();
-    match mode.to_ascii_lowercase().as_str() {
-        "off" | "false" | "no" | "0" => {}
-        "auto" if !host.root.has("run/udev") => {
-            skips.push("altogether, because there is no /run/udev")
-        }
-        "auto" if !has_settings_file => {
-            skips.push("for async calls, because there is no cufile.json")
-        }
-        "auto" => {}
-        _ => skips.push("altogether, because of KVIKIO_COMPAT_MODE"),
-    }
-    let skips_all = skips
-        .first()
-        .is_some_and(|why| why.starts_with("altogether"));
-    if !skips_all && variable("KVIKIO_GDS_THRESHOLD").as_deref() != Some("0") {
-        skips.push("for small requests");
-    }
-    found.push(match skips.is_empty() {
-        true => Level::Ok.says("kvikio", "KvikIO uses cuFile for GPU buffers"),
-        false => Level::Slower
-            .says(
-                "kvikio",
-                format!("KvikIO skips cuFile {}", skips.join(", and ")),
-            )
-            .fix("`export KVIKIO_COMPAT_MODE=OFF KVIKIO_GDS_THRESHOLD=0`"),
-    });
+    found.push(kvikio(host, has_settings_file));
     found
+}
+
+fn kvikio(host: &Host, has_settings_file: bool) -> Finding {
+    let variable = |name| {
+        std::env::var(name)
+            .ok()
+            .filter(|_| host.root.is_live_root())
+    };
+    let mode = variable("KVIKIO_COMPAT_MODE").map_or("auto".into(), |mode| mode.to_lowercase());
+    let insists = matches!(mode.as_str(), "off" | "false" | "no" | "0");
+    let fault = if !insists && mode != "auto" {
+        "skips cuFile, because of KVIKIO_COMPAT_MODE"
+    } else if !insists && !host.root.has("run/udev") {
+        "skips cuFile, because there is no /run/udev"
+    } else if !has_settings_file && insists {
+        "fails on stream calls, because there is no cufile.json"
+    } else if !has_settings_file {
+        "skips cuFile for small requests and, because there is no cufile.json, for stream calls"
+    } else if variable("KVIKIO_GDS_THRESHOLD").as_deref() != Some("0") {
+        "skips cuFile for small requests"
+    } else {
+        return Level::Ok.says("kvikio", "KvikIO uses cuFile for GPU buffers");
+    };
+    let mut fix = "`export KVIKIO_COMPAT_MODE=OFF KVIKIO_GDS_THRESHOLD=0`".to_owned();
+    if !has_settings_file {
+        fix += ", and create /etc/cufile.json, if only with `{}` in it";
+    }
+    Level::Slower
+        .says("kvikio", format!("KvikIO {fault}"))
+        .fix(fix)
 }
