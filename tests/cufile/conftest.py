@@ -28,7 +28,8 @@ def _run_in_child(item, output):
     os.dup2(output, 2)
     faulthandler.enable(output)
     faulthandler.dump_traceback_later(TIME_LIMIT, exit=True, file=output)
-    for name in [name for name in os.environ if name.startswith(("CUFILE_", "GPUDIO_"))]:
+    settings = {name for name in os.environ if name.startswith(("CUFILE_", "GPUDIO_"))}
+    for name in settings - {"GPUDIO_ROUTE"}:
         del os.environ[name]
     folder = item.funcargs["rig"].folder
     os.environ["CUFILE_ENV_PATH_JSON"] = str(folder / "cufile.json")

@@ -8,6 +8,7 @@
 #ifndef GPUDIO_CUFILE_H
 #define GPUDIO_CUFILE_H
 
+#include <arpa/inet.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
