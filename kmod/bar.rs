@@ -66,6 +66,7 @@ pub(crate) fn resolve(
         } else {
             pages_limit
         },
+        pages_bytes: None,
         pages: Pages::default(),
     };
 
@@ -99,6 +100,8 @@ struct Resolver<'a> {
     locked: Locked<'a>,
     bars: &'a [Bar],
     pages_limit: u64,
+    /// Counted when first needed, since that walks the BARs.
+    pages_bytes: Option<u64>,
     pages: Pages,
 }
 
@@ -142,7 +145,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// Adds all that is free around `address` in its piece. An overlap would damage a pagemap.
-    fn add_pages(&self, bar: &Bar, address: u64) -> Result<PageMap, Failure> {
+    fn add_pages(&mut self, bar: &Bar, address: u64) -> Result<PageMap, Failure> {
         if (bar.physical.start | bar.physical.end) % SUBSECTION != 0 {
             return Err(Refusal::BarUnmappable.into());
         }
@@ -156,7 +159,11 @@ impl<'a> Resolver<'a> {
         while free.end < highest && PageMap::at(free.end).is_none() {
             free.end += SUBSECTION;
         }
-        if bytes_with_pages(self.device) + (free.end - free.start) > self.pages_limit {
+        let total = self
+            .pages_bytes
+            .get_or_insert_with(|| bytes_with_pages(self.device));
+        *total += free.end - free.start;
+        if *total > self.pages_limit {
             return Err(Refusal::PagesLimit.into());
         }
         match self.locked.add_pages(bar, &free) {

@@ -89,6 +89,8 @@ pub(crate) fn write(
     wanted: Range<u64>,
     alignment: NonZeroU64,
 ) -> Result<Outcome, Failure> {
+    // Now, while the request holds no GPU memory that someone may be waiting for.
+    file.wait_for_thaw();
     let mut allowed = wanted.clone();
     // The file system would cut the write at the limit, whatever its alignment. At or past the
     // limit it is left to give the error and the signal.

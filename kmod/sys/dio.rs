@@ -311,7 +311,24 @@ impl<M, L: Listener> Flight<M, L> {
                 bindings::gpudio_fsnotify_modify(file.as_raw());
             }
         }
+        this.drop_stale_cache();
         (this.report(), this.listener.take())
+    }
+
+    /// Read-ahead may have cached the old data while a write was at the disk. File systems drop it
+    /// themselves, but a block device does so only after a synchronous call.
+    fn drop_stale_cache(&self) {
+        let Dio {
+            file,
+            file_offset,
+            part,
+            direction,
+            ..
+        } = &self.dio;
+        let range = *file_offset..file_offset + (part.end - part.start);
+        if *direction == Direction::Write && file.is_block_device() && file.is_cached(&range) {
+            file.drop_cache(&range);
+        }
     }
 
     fn report(&self) -> Report {

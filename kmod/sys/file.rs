@@ -156,6 +156,15 @@ impl File {
         })
     }
 
+    /// Waits while its file system is frozen.
+    pub(crate) fn wait_for_thaw(&self) {
+        // SAFETY: we hold the file, and the calls pair up.
+        unsafe {
+            bindings::gpudio_file_start_write(self.as_raw());
+            bindings::gpudio_file_end_write(self.as_raw());
+        }
+    }
+
     /// Writes the range's dirty cached pages to the disk.
     pub(crate) fn flush_cache(&self, range: &Range<u64>) -> Result {
         let (first, last) = inclusive(range);

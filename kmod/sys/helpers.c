@@ -85,6 +85,8 @@ bool gpudio_stable_writes(struct address_space *mapping) { return mapping_stable
 const struct path *gpudio_file_path(struct file *file) { return &file->f_path; }
 u32 gpudio_fileattr_flags(struct file_kattr *attr) { return attr->flags; }
 u32 gpudio_fileattr_xflags(struct file_kattr *attr) { return attr->fsx_xflags; }
+void gpudio_file_start_write(struct file *file) { file_start_write(file); }
+void gpudio_file_end_write(struct file *file) { file_end_write(file); }
 void gpudio_kiocb_init(struct kiocb *iocb, struct file *file) { init_sync_kiocb(iocb, file); }
 void gpudio_kiocb_end_write(struct kiocb *iocb) { kiocb_end_write(iocb); }
 void gpudio_fsnotify_access(struct file *file) { fsnotify_access(file); }

@@ -419,6 +419,31 @@ fn removing_the_nvme_ends_every_request_with_a_true_result() {
     Rig::new().check_refused(Read, &open(disk("slow")), Refusal::NotEnabled);
 }
 
+#[test]
+#[ignore = "needs the lab"]
+fn a_write_to_a_frozen_file_system_does_not_hold_the_gpu() {
+    let (rig, node) = (Rig::new(), disk("a"));
+    rig.enable(&node, "");
+    let mount = Mount::new(&node, EXT4, "");
+    let (file, buffer) = (mount.file("frozen", &[]), rig.buffer(0, SIZE));
+    sh(&format!("fsfreeze -f {}", mount.folder));
+    check_waits(
+        || {
+            assert_eq!(
+                rig.transfer(Write, &file, 0, &buffer, SIZE),
+                refused(Refusal::Revoked)
+            )
+        },
+        || {
+            let _thaw = Undo(format!("fsfreeze -u {}", mount.folder));
+            eventually("the write has begun", || {
+                !sh("grep -ls percpu_rwsem /proc/$PPID/task/*/wchan || true").is_empty()
+            });
+            rig.gpu.decode_memory(false);
+        },
+    );
+}
+
 /// Fails each step of `attempt` in turn, until it has none left. Returns how many it has.
 pub fn fail_each_step(mut attempt: impl FnMut() -> bool, mut check: impl FnMut()) -> u64 {
     for step in 1.. {

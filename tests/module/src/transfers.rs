@@ -215,3 +215,21 @@ fn two_gpus_work_at_once() {
         assert_eq!(rig.gpu_state().counters.read.bytes - before, MIB);
     }
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn pages_read_ahead_during_a_raw_write_are_dropped() {
+    let (rig, mapper) = (Rig::new(), Mapper::linear(&disk("a")));
+    rig.enable(mapper.node, "lvm");
+    let (file, buffer) = (open(mapper.node), rig.buffer(0, 64 * KIB));
+    mapper.hold();
+    rig.submit_all(Write, &file, &buffer, 64 * KIB);
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 65536, libc::POSIX_FADV_WILLNEED) };
+    mapper.release();
+    assert_eq!(rig.reap_all(1), [done(64 * KIB)]);
+    eventually("the read-ahead is over", || disk_stat(mapper.node, 8) == 0);
+    let reads = disk_stat(mapper.node, 0);
+    assert!(load(&file, 0, 64 * KIB) == guard(64 * KIB));
+    assert!(disk_stat(mapper.node, 0) > reads);
+}
