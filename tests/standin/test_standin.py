@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -318,6 +319,22 @@ class Export(Case):
         self.assertEqual(available(), before - 2 * MIB)
         os.close(fd)
         self.assertEqual(available(), before - MIB)
+
+    @unittest.skipUnless(CAN_EXPORT, "needs the lab's GPU")
+    def test_weak_ordering_hides_a_peers_write_until_a_flush(self):
+        with knob("weak_ordering", 1):
+            device = cuda.alloc(4096)
+        os.close(cuda.export(device, 4096))
+        mark = os.urandom(16)
+        cuda.upload(device, mark)
+        # The peer is this test: it finds the buffer in a mapped BAR.
+        maps = Path("/proc/self/maps").read_text()
+        bars = re.findall(r"^(\w+)-.*(?:vfio-device|lab-gpu)", maps, re.M)
+        pages = (int(bar, 16) + at for at in range(0, 256 * MIB, 64 << 10) for bar in bars)
+        ctypes.memset(next(page for page in pages if ctypes.string_at(page, 16) == mark), 0, 16)
+        self.assertEqual(cuda.download(device, 16), mark)
+        cuda.call("cuFlushGPUDirectRDMAWrites", 0, 100)
+        self.assertEqual(cuda.download(device, 16), bytes(16))
 
     @unittest.skipUnless(CAN_EXPORT and os.getuid() == 0, "needs the lab's GPU, and root")
     def test_a_plain_user_shares_the_gpu(self):

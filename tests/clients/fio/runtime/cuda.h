@@ -1,0 +1,1 @@
+/* fio includes this and uses nothing from it. */
