@@ -34,6 +34,8 @@ struct DeviceRange {
     /// What lay there at registration.
     mappings: Vec<Mapping>,
     syncs_memops: bool,
+    /// When the default stream was last waited for in vain.
+    found_busy: Mutex<Option<Refused>>,
     /// `None` once it is deregistered.
     window: Mutex<Option<Result<Arc<Window>, Refused>>>,
 }
@@ -129,6 +131,7 @@ impl Engine {
             mappings: mappings(start, end).unwrap_or_default(),
             // Programs rely on this to make a `cudaMemset` finish before their next request.
             syncs_memops: plain && context.enter()?.set_sync_memops(start).is_ok(),
+            found_busy: Mutex::default(),
             window: Mutex::default(),
         };
         let window = match exportable && !range.mappings.is_empty() {
@@ -219,13 +222,28 @@ impl Engine {
         let window = window.clone().map_err(|refused| refused.reason)?;
         drop(guard);
 
-        let settled = || {
-            (range.context.enter())
-                .is_ok_and(|entered| entered.default_stream_drains(DEFAULT_STREAM_PATIENCE))
-        };
-        match range.syncs_memops || in_stream_order || settled() {
-            true => Ok(window),
-            false => Err(Reason::DefaultStreamBusy),
+        if !range.syncs_memops && !in_stream_order {
+            range.await_default_stream()?;
         }
+        Ok(window)
+    }
+}
+
+impl DeviceRange {
+    /// Stands in for `SYNC_MEMOPS`, which virtual memory refuses.
+    fn await_default_stream(&self) -> Result<(), Reason> {
+        let waited_lately = lock(&self.found_busy).is_some_and(|busy| busy.still_stands());
+        let patience = if waited_lately {
+            Duration::ZERO
+        } else {
+            DEFAULT_STREAM_PATIENCE
+        };
+        if (self.context.enter()).is_ok_and(|entered| entered.default_stream_drains(patience)) {
+            return Ok(());
+        }
+        if !waited_lately {
+            *lock(&self.found_busy) = Some(Refused::now(Reason::DefaultStreamBusy));
+        }
+        Err(Reason::DefaultStreamBusy)
     }
 }

@@ -124,6 +124,7 @@ impl Request {
             index,
             context: None,
             allocation: 0,
+            probe: None,
             pieces: Pieces::new(),
             terms: None,
             window: Weak::new(),
@@ -206,6 +207,9 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
             || !filesystem.is_local()
             || (direction == Direction::Write && file.0.facts.synchronous));
     task.context = context;
+    task.probe = allocation
+        .filter(|_| request.booking.is_none())
+        .map(|one| one.probe);
     task.allocation = allocation.map_or(0, |allocation| allocation.start);
 
     let Some(context) = context else {
@@ -242,9 +246,11 @@ fn locate(
     last: &mut LastAllocation,
 ) -> Result<Option<Allocation>> {
     let allocation = last.holding(start, end)?;
-    let on_host = allocation.is_none_or(|allocation| allocation.context.is_none());
+
     // An offset may also lead from a GPU buffer into whatever lies beyond it.
-    let strayed = on_host && start != request.base && Gpu::of_address(request.base)?.is_some();
+    let apart = start != request.base && allocation.is_none_or(|one| request.base < one.start);
+    let strayed =
+        apart && Allocation::at(request.base)?.is_some_and(|own| !own.holds(request.base, end));
     match strayed
         || request
             .file

@@ -10,6 +10,7 @@ pub(super) type Handle = usize;
 type Status = c_int;
 
 pub(super) const NOT_READY: Status = 600;
+pub(crate) const NOT_SUPPORTED: Status = 801;
 
 /// A failure of the CUDA driver.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,7 +40,7 @@ impl Error {
     pub fn code(&self) -> i32 {
         match self {
             Error::NoDriver(_) | Error::Forked => 3,
-            Error::Missing(_) => 801,
+            Error::Missing(_) => NOT_SUPPORTED,
             Error::Call { code, .. } => *code,
         }
     }

@@ -47,6 +47,8 @@ pub(crate) struct Allocation {
     pub pieced: bool,
     pub start: u64,
     pub end: u64,
+    /// The byte that was asked about.
+    pub probe: Mapping,
 }
 
 impl Allocation {
@@ -59,17 +61,19 @@ impl Allocation {
             DEVICE_ORDINAL,
             RANGE_START,
             RANGE_SIZE,
+            BUFFER_ID,
         ];
-        let [owner, kind, managed, device, start, size] = match attributes(address, names) {
-            Ok(values) => values,
-            // Without a working driver there is no GPU memory. Should the address be a dead
-            // allocation's, plain I/O on it fails with EFAULT.
-            Err(Error::NoDriver(_) | Error::Forked) => return Ok(None),
-            Err(error) => match error.code() {
-                NOT_INITIALISED | DEINITIALISED | STUB_LIBRARY | NO_DEVICE => return Ok(None),
-                _ => return Err(error),
-            },
-        };
+        let [owner, kind, managed, device, start, size, buffer_id] =
+            match attributes(address, names) {
+                Ok(values) => values,
+                // Without a working driver there is no GPU memory. Should the address be a dead
+                // allocation's, plain I/O on it fails with EFAULT.
+                Err(Error::NoDriver(_) | Error::Forked) => return Ok(None),
+                Err(error) => match error.code() {
+                    NOT_INITIALISED | DEINITIALISED | STUB_LIBRARY | NO_DEVICE => return Ok(None),
+                    _ => return Err(error),
+                },
+            };
         let contexts = &Process::get().contexts;
         let context = match (kind, managed, owner) {
             (TYPE_HOST, 0, _) => None,
@@ -83,6 +87,11 @@ impl Allocation {
             pieced: owner == 0 && kind == TYPE_DEVICE && managed == 0,
             start,
             end: start.saturating_add(size),
+            probe: Mapping {
+                start: address,
+                end: address.saturating_add(1),
+                buffer_id,
+            },
         }))
     }
 

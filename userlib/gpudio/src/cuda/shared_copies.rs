@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
 
-use super::{Context, Copy, Error};
+use super::{Channel, Context, Copy, Error};
 use crate::Direction;
 use crate::sync::{Mailbox, SPIN, lock};
 
@@ -61,22 +61,34 @@ impl Context {
 
         let copies = others.iter().map(|other| other.copy).chain([copy]);
         let copies: SmallVec<[Copy; 16]> = copies.collect();
-        let result = self.enter().and_then(|entered| {
-            entered.with_channel(|channel| {
-                // SAFETY: each copy's owner vouches for it, and waits until the stream has drained.
-                let queued = unsafe { channel.stream.copy(&entered, Direction::Read, &copies) };
-                // Polling an event answers half a microsecond sooner than synchronising.
-                let event = &channel.events[0];
-                (queued.and_then(|()| event.mark(&entered, &channel.stream)))
-                    .and_then(|()| event.wait(&entered, SPIN))
-                    .inspect_err(|_| drop(channel.stream.drain(&entered)))
-            })?
-        });
+        // SAFETY: each copy's owner vouches for it, and waits until it has its result.
+        let run = |copies: &[Copy]| unsafe { self.upload_together(copies) };
+        let result = run(&copies);
         self.hand_over_lead();
+        // After a failure each is tried alone, so that only the one at fault fails.
+        let result_of = |copy| match &result {
+            Err(_) if copies.len() > 1 => run(&[copy]),
+            shared => shared.clone(),
+        };
         for other in others {
-            other.mailbox.put(Word::Done(result.clone()));
+            other.mailbox.put(Word::Done(result_of(other.copy)));
         }
-        result
+        result_of(copy)
+    }
+
+    /// # Safety
+    ///
+    /// All ranges must be valid.
+    unsafe fn upload_together(&'static self, copies: &[Copy]) -> Result<(), Error> {
+        let entered = self.enter()?;
+        entered.with_channel(|Channel { stream, events }| {
+            // SAFETY: the caller vouches for the ranges, and we wait for the copies either way.
+            unsafe { stream.copy(&entered, Direction::Read, copies) }
+                // Polling an event answers half a microsecond sooner than synchronising.
+                .and_then(|()| events[0].mark(&entered, stream))
+                .and_then(|()| events[0].wait(&entered, SPIN))
+                .inspect_err(|_| drop(stream.drain(&entered)))
+        })?
     }
 
     fn hand_over_lead(&self) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::driver::{CopyAttributes, Error, Handle, NOT_READY};
+use super::driver::{CopyAttributes, Error, Handle, NOT_READY, NOT_SUPPORTED};
 use super::{Context, Entered};
 use crate::Direction;
 
@@ -195,7 +195,10 @@ impl Stream {
             };
             match batched {
                 Ok(()) => return Ok(()),
-                Err(_) => entered.context.copies_in_batches.store(false, Relaxed),
+                Err(error) if error.code() == NOT_SUPPORTED => {
+                    entered.context.copies_in_batches.store(false, Relaxed)
+                }
+                Err(_) => {}
             }
         }
         for ((to, from), len) in to.into_iter().zip(from).zip(lens) {

@@ -9,19 +9,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use smallvec::SmallVec;
-
+use super::claim::{Claim, Claims, Part};
 use super::pace::Pace;
 use super::pool::Started;
 use super::{Task, Tuning};
 use crate::cuda::{Context, Courier};
-use crate::plan::is_unavoidable;
 use crate::process::Process;
 use crate::routes::{self, WriteMapping};
 use crate::stats::Transfer;
 use crate::sync::lock;
 use crate::sys::cpu::Node;
-use crate::{Direction, Engine, Error, Reason, Result, Route};
+use crate::{Direction, Engine, Error, Result, Route};
 
 /// Takes each request's index and result, once.
 pub(crate) type Report = Arc<dyn Fn(usize, Result<Transfer>) + Send + Sync>;
@@ -37,11 +35,22 @@ pub(crate) struct Job {
     pub context: Option<&'static Context>,
     pub tuning: Tuning,
     pub write_mapping: WriteMapping,
-    tasks: Vec<Task>,
+    pub(super) tasks: Vec<Task>,
     host_pace: Pace,
     queues: Mutex<[Queue; ROUTES]>,
+    /// Threads that have joined, or are on their way.
     threads: AtomicUsize,
+    ending: Mutex<Ending>,
     report: Report,
+}
+
+/// The last result waits until no thread is in a route, since on receiving it the caller may
+/// destroy its context or exit, which CUDA does not allow during a call.
+#[derive(Default)]
+struct Ending {
+    in_routes: usize,
+    reported: usize,
+    last: Option<(usize, Result<Transfer>)>,
 }
 
 #[derive(Default)]
@@ -49,23 +58,6 @@ struct Queue {
     parts: VecDeque<Part>,
     bytes: u64,
 }
-
-#[derive(Clone, Copy)]
-struct Part {
-    task: usize,
-    offset: u64,
-    len: u64,
-    reason: Option<Reason>,
-}
-
-/// A part that one thread must settle or pass on. If it is dropped instead, its request fails.
-pub(crate) struct Claim<'a> {
-    job: &'a Job,
-    route: Route,
-    part: Part,
-}
-
-pub(crate) type Claims<'a> = SmallVec<[Claim<'a>; 2]>;
 
 impl Queue {
     fn push(&mut self, part: Part) {
@@ -100,6 +92,7 @@ impl Job {
             write_mapping,
             queues: Mutex::new(queues),
             threads: AtomicUsize::new(1),
+            ending: Mutex::default(),
             tasks,
             report,
         })
@@ -124,23 +117,75 @@ impl Job {
 
     /// Works until every part is claimed. Other threads may still be settling theirs.
     pub(crate) fn work(self: &Arc<Job>) {
-        while let Some(route) = self.next_route() {
-            self.recruit(route);
-            let ran = catch_unwind(AssertUnwindSafe(|| routes::run(route, self)));
-            // The route could not start, for want of memory or a context. One part pays for that,
-            // which stops its request; the next may have more luck.
+        let mut stays = true;
+        while let Some(route) = stays.then(|| self.enter_route()).flatten() {
+            let ran = catch_unwind(AssertUnwindSafe(|| {
+                self.recruit(route);
+                routes::run(route, self)
+            }));
             if let Err(error) = ran.unwrap_or(Err(Error::Internal)) {
-                if let Some(claim) = self.claim(route, u64::MAX, 1, |_| 0).pop() {
-                    claim.settle(Err(error));
-                }
+                stays = self.fail_alone(route, error);
             }
+            let mut ending = lock(&self.ending);
+            ending.in_routes -= 1;
+            let is_last = ending.in_routes == 0;
+            let last = ending.last.take_if(|_| is_last);
+            drop(ending);
+            last.into_iter()
+                .for_each(|(index, result)| self.deliver(index, result));
         }
-        self.threads.fetch_sub(1, Relaxed);
     }
 
-    fn next_route(&self) -> Option<Route> {
+    /// The next route with work. If there is none, the thread has left the job.
+    fn enter_route(&self) -> Option<Route> {
         let queues = lock(&self.queues);
-        (Route::ALL.iter().copied()).find(|&route| !queues[route as usize].parts.is_empty())
+        let route =
+            (Route::ALL.iter().copied()).find(|&route| !queues[route as usize].parts.is_empty());
+        match route {
+            Some(_) => lock(&self.ending).in_routes += 1,
+            None => _ = self.threads.fetch_sub(1, Relaxed),
+        }
+        route
+    }
+
+    /// For a thread that could not start a route, for want of memory or a stream. It leaves the
+    /// work to the others. The last one stays, and fails a part, which stops that part's request.
+    fn fail_alone(&self, route: Route, error: Error) -> bool {
+        let queues = lock(&self.queues);
+        let one_fewer = |threads: usize| (threads > 1).then(|| threads - 1);
+        let stays = self
+            .threads
+            .fetch_update(Relaxed, Relaxed, one_fewer)
+            .is_err();
+        drop(queues);
+        if let Some(claim) = stays
+            .then(|| self.claim(route, u64::MAX, 1, |_| 1).pop())
+            .flatten()
+        {
+            claim.settle(Err(error));
+        }
+        stays
+    }
+
+    pub(super) fn requeue(&self, route: Route, part: Part) {
+        lock(&self.queues)[route as usize].push(part);
+    }
+
+    pub(super) fn finish(&self, task: &Task, result: Result<Transfer>) {
+        task.request.file.record(self.direction, &result);
+        let mut ending = lock(&self.ending);
+        ending.reported += 1;
+        if ending.reported == self.tasks.len() {
+            ending.last = Some((task.index, result));
+            return;
+        }
+        drop(ending);
+        self.deliver(task.index, result);
+    }
+
+    fn deliver(&self, index: usize, result: Result<Transfer>) {
+        // A caller's panic must not unwind past copies that are still in flight.
+        let _ = catch_unwind(AssertUnwindSafe(|| (self.report)(index, result)));
     }
 
     /// The courier of a stream request, which has a job to itself.
@@ -245,88 +290,5 @@ impl Job {
             });
         }
         claims
-    }
-}
-
-impl<'a> Claim<'a> {
-    pub(crate) fn task(&self) -> &'a Task {
-        &self.job.tasks[self.part.task]
-    }
-
-    pub(crate) fn len(&self) -> u64 {
-        self.part.len
-    }
-
-    pub(crate) fn file_offset(&self) -> u64 {
-        self.task().request.file_offset + self.part.offset
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.task().request.address() + self.part.offset
-    }
-
-    /// Splits off the first `len` bytes, or all if there are fewer.
-    pub(crate) fn split(&mut self, len: u64) -> Claim<'a> {
-        let len = len.min(self.part.len);
-        let part = Part { len, ..self.part };
-        (self.part.offset, self.part.len) = (part.offset + len, self.part.len - len);
-        Claim { part, ..*self }
-    }
-
-    /// Counts the bytes under another route, which has already dealt with them.
-    pub(crate) fn counted_as(mut self, route: Route, reason: Reason) -> Self {
-        (self.route, self.part.reason) = (route, Some(reason));
-        self
-    }
-
-    /// Reports how many bytes arrived. Fewer than all means that the file ended there.
-    pub(crate) fn settle(mut self, moved: Result<u64>) {
-        self.settle_in_place(moved);
-    }
-
-    pub(crate) fn settle_whole(self, result: Result<()>) {
-        let len = self.len();
-        self.settle(result.map(|()| len));
-    }
-
-    /// Leaves the part to a later route, with a new reason or the one that it has.
-    pub(crate) fn pass_on(mut self, route: Route, reason: Option<Reason>) {
-        let reason = reason.or(self.part.reason);
-        let allowed = route.is_peer_to_peer() || self.job.tuning.policy.allow_compat;
-        match reason.filter(|&reason| !allowed && !is_unavoidable(self.job.direction, reason)) {
-            Some(reason) => self.settle(Err(Error::CompatModeOff(reason))),
-            None if self.part.len == 0 => {}
-            None => {
-                lock(&self.job.queues)[route as usize].push(Part {
-                    reason,
-                    ..self.part
-                });
-                self.part.len = 0;
-            }
-        }
-    }
-
-    fn settle_in_place(&mut self, moved: Result<u64>) {
-        let (task, len) = (self.task(), std::mem::take(&mut self.part.len));
-        if len == 0 {
-            return;
-        }
-        if let Some(result) = task.settle(
-            (self.part.offset, len),
-            (self.route, self.part.reason),
-            moved,
-        ) {
-            task.request.file.record(self.job.direction, &result);
-            // A caller's panic must not unwind past copies that are still in flight.
-            let _ = catch_unwind(AssertUnwindSafe(|| (self.job.report)(task.index, result)));
-        }
-    }
-}
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        if self.part.len != 0 {
-            self.settle_in_place(Err(Error::Internal));
-        }
     }
 }

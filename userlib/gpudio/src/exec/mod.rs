@@ -1,12 +1,14 @@
 //! What carries out plans: jobs, the threads that work on them, and their pinned memory.
 
+mod claim;
 mod job;
 mod pace;
 mod pinned;
 mod pool;
 mod task;
 
-pub(crate) use job::{Claim, Claims, Job, Report};
+pub(crate) use claim::{Claim, Claims};
+pub(crate) use job::{Job, Report};
 pub(crate) use pace::Tuning;
 pub(crate) use pinned::{Block, Demand, PinnedPool, Reservation, SMALL_SLOT, STREAM_SLOT};
 pub(crate) use pool::{Pool, Work};

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
-use crate::cuda::Context;
+use crate::cuda::{Allocation, Context};
 use crate::sync::{lock, wait};
 use crate::sys::io::Ring;
 use crate::sys::map::Map;
@@ -50,6 +50,8 @@ struct Memory {
     node: Option<u32>,
     /// The context whose streams it serves.
     for_streams: Option<u64>,
+    /// The context that pinned it. The pin ends with that context.
+    pinned_by: u64,
     ring: Option<Ring>,
 }
 
@@ -92,6 +94,24 @@ impl PinnedPool {
         slot_len: usize,
         budget: u64,
     ) -> Result<Block> {
+        let mut memory = self.take_memory(context, slot_len, budget)?;
+        let (address, len) = (memory.map.address(), memory.map.len());
+        if memory.pinned_by != context.id && matches!(Allocation::at(address), Ok(None)) {
+            // SAFETY: the pool never unmaps a block.
+            let _ = context
+                .enter()
+                .and_then(|entered| unsafe { entered.pin(address, len) });
+            memory.pinned_by = context.id;
+        }
+        Ok(self.lend(memory))
+    }
+
+    fn take_memory(
+        &self,
+        context: &'static Context,
+        slot_len: usize,
+        budget: u64,
+    ) -> Result<Memory> {
         let largest = (budget as usize / 2) & !(2 * SMALL_SLOT - 1);
         let len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
         let node = context.node.map(|node| node.id);
@@ -102,19 +122,18 @@ impl PinnedPool {
                 ordinary(memory) && memory.map.len() == len && memory.node == node
             };
             if let Some(memory) = state.take_idle(fits) {
-                return Ok(self.lend(memory));
+                return Ok(memory);
             }
             if state.ordinary == 0 || state.has_room(len as u64, 0, budget) {
                 state.ordinary += len as u64;
                 drop(state);
-                let memory = allocate(context, len, None).inspect_err(|_| {
+                return allocate(context, len, None).inspect_err(|_| {
                     lock(&self.state).ordinary -= len as u64;
                     self.returned.notify_all();
                 });
-                return Ok(self.lend(memory?));
             }
             if let Some(memory) = state.take_idle(ordinary) {
-                return Ok(self.lend(memory));
+                return Ok(memory);
             }
             state = self.await_return(state);
         }
@@ -214,6 +233,7 @@ fn allocate(context: &'static Context, len: usize, for_streams: Option<u64>) -> 
         seen_by_gpu,
         node,
         for_streams,
+        pinned_by: context.id,
         ring: None,
     })
 }

@@ -41,7 +41,7 @@ pub(crate) enum Started {
 
 impl Default for Pool {
     fn default() -> Self {
-        Pool::spawning_with(|body| sys::spawn("gpudio-io", body))
+        Pool::spawning_with(|body| sys::spawn(c"gpudio-io", body))
     }
 }
 

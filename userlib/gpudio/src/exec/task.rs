@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Weak};
 
-use crate::cuda::Context;
+use crate::cuda::{Context, Mapping};
 use crate::file::{Access, Descriptor};
 use crate::peer::Window;
 use crate::plan::{Pieces, Terms};
@@ -19,6 +19,8 @@ pub(crate) struct Task {
     pub context: Option<&'static Context>,
     /// Where the buffer's allocation starts.
     pub allocation: u64,
+    /// Tells whether the buffer has been freed since. A stream request has none: freeing waits for it.
+    pub probe: Option<Mapping>,
     pub pieces: Pieces,
     pub terms: Option<Terms>,
     /// Weak, so that deregistering waits only for DMA that is under way.
@@ -51,6 +53,14 @@ impl Task {
 
     pub(crate) fn len(&self) -> u64 {
         self.pieces.last().map_or(0, |last| last.offset + last.len)
+    }
+
+    /// Fails if the buffer is gone. Its address may have a new owner, which a copy must not reach.
+    pub(crate) fn check_buffer(&self) -> Result<()> {
+        match self.probe.is_none_or(|probe| probe.is_current()) {
+            true => Ok(()),
+            false => Err(Error::errno(libc::EFAULT)),
+        }
     }
 
     pub(crate) fn empty_transfer(&self) -> Transfer {

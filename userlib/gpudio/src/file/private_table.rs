@@ -4,7 +4,7 @@
 //! file drops every POSIX lock that the table's owner holds on it, so twins live apart from the
 //! caller's table. Code that runs here must not call CUDA or log: their descriptors are not here.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io::{Error, ErrorKind, Result};
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,7 +16,7 @@ use crate::sync::{Mailbox, SPIN};
 use crate::sys::{self, io::Span, retry};
 
 const CLOSE_RANGE_UNSHARE: u32 = 2;
-const THREAD_NAME: &str = "gpudio-file";
+const THREAD_NAME: &CStr = c"gpudio-file";
 
 /// Started on first use. `None` inside if the kernel or a sandbox forbids it.
 #[derive(Default)]

@@ -9,17 +9,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::cuda::{Channel, Context, Copy, Entered, Event};
+use crate::cuda::{Channel, Context, Copy, Entered, Event, NOT_SUPPORTED};
 use crate::exec::{Claim, Job, Reservation};
 use crate::process::Process;
+use crate::sync::Mailbox;
 use crate::sys::{map::Map, page_size};
 use crate::{Direction, Error, Result, Route, sync};
 
 /// Longer than unpinning takes, unless it is waiting for a kernel.
-const BUDGET_PATIENCE: Duration = Duration::from_millis(20);
+const UNPIN_PATIENCE: Duration = Duration::from_millis(20);
 /// Longer than our own copies take.
 const SHORT_WORK: Duration = Duration::from_millis(10);
-const NOT_SUPPORTED: i32 = 801;
 
 /// A range of the page cache that the GPU can read.
 struct Pinned {
@@ -74,28 +74,44 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Resul
         };
         let Channel { stream, events } = channel;
         // SAFETY: the range stays pinned, and the claim unsettled, until the copy has ended.
-        let copied = unsafe { stream.copy(entered, Direction::Read, &[copy]) }
-            .and_then(|()| events[0].mark(entered, stream))
-            .and_then(|()| events[0].wait(entered, Duration::ZERO))
-            .inspect_err(|_| drop(stream.drain(entered)));
+        let queue = || unsafe { stream.copy(entered, Direction::Read, &[copy]) };
+        let copy = || {
+            queue()
+                .and_then(|()| events[0].mark(entered, stream))
+                .and_then(|()| events[0].wait(entered, Duration::ZERO))
+                .inspect_err(|_| drop(stream.drain(entered)))
+        };
+        let copied = claim.task().check_buffer().and_then(|()| Ok(copy()?));
+        unpin(pinned);
         // A file that was cut meanwhile shows zeros past its end, where a read must be short.
         let end = claim.file_offset() + claim.len();
         match claim.task().request.file.0.trusted_size() {
             Some(size) if size < end => claim.pass_on(Route::Staged, None),
-            _ => claim.settle_whole(copied.map_err(Into::into)),
+            _ => claim.settle_whole(copied),
         }
-        let unpin = Box::new(move || drop(pinned));
-        // With no thread to be had, the work is dropped, which unpins here.
-        let _ = Process::get().workers.run(unpin, Duration::ZERO);
     }
     Ok(())
+}
+
+/// Waits for it only if it is quick.
+fn unpin(pinned: Pinned) {
+    let finished = Arc::<Mailbox<()>>::default();
+    let sender = Arc::clone(&finished);
+    let work = Box::new(move || {
+        drop(pinned);
+        sender.put(());
+    });
+    if let Err(work) = Process::get().workers.run(work, Duration::ZERO) {
+        work();
+    }
+    finished.take_within(Duration::ZERO, UNPIN_PATIENCE);
 }
 
 fn pin(claim: &Claim<'_>, entered: &Entered, budget: u64) -> Result<Pinned> {
     let skew = claim.file_offset() % page_size();
     let len = (skew + claim.len()).next_multiple_of(page_size());
     let mut reservation = None;
-    sync::poll(BUDGET_PATIENCE, || {
+    sync::poll(UNPIN_PATIENCE, || {
         reservation = Process::get().pinned.reserve(len, budget);
         reservation.is_some()
     });

@@ -88,7 +88,8 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
             |dma, moved| {
                 let skew = dma.claim.file_offset() - dma.file_offset;
                 let len = moved.len.saturating_sub(skew).min(dma.claim.len());
-                let mut queued = make_whole(job.direction, copier, &dma, &moved);
+                let mut queued = (dma.claim.task().check_buffer())
+                    .and_then(|()| make_whole(job.direction, copier, &dma, &moved));
                 if job.direction == Direction::Read && len > 0 && queued.is_ok() {
                     // SAFETY: as above.
                     let copy = unsafe {

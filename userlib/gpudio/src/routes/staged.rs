@@ -1,7 +1,6 @@
 //! `staged`: between the file and a pinned slot by system call, between the slot and the GPU by
 //! its copy engine. Each thread has two slots, so that the two steps overlap.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +24,17 @@ struct Placed<'a> {
     /// The bytes before the claim's own.
     skew: usize,
     /// The claim's bytes that are in the slot, or will be once the copy has run.
-    filled: io::Result<usize>,
+    filled: Result<usize>,
+}
+
+impl Placed<'_> {
+    fn copy(&self) -> Copy {
+        Copy {
+            host: self.span.address + self.skew as u64,
+            device: self.claim.address(),
+            len: *self.filled.as_ref().unwrap_or(&0),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -89,6 +98,7 @@ pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> 
         len: read.saturating_sub(skew).min(task.len() as usize),
     };
     if copy.len > 0 {
+        task.check_buffer()?;
         // SAFETY: the block is ours, and the request's maker vouches for its memory.
         unsafe { context.upload(copy) }?;
     }
@@ -151,9 +161,15 @@ impl Lane<'_, '_> {
         }
         let mut copies = SmallVec::<[Copy; 16]>::new();
         let mut previous: Option<&Task> = None;
-        for one in &slot.placed {
-            let (task, len) = (one.claim.task(), *one.filled.as_ref().unwrap_or(&0));
-            let (host, device) = (one.span.address + one.skew as u64, one.claim.address());
+        for one in &mut slot.placed {
+            let task = one.claim.task();
+            if previous.is_none_or(|previous| previous.probe != task.probe) {
+                if let Err(error) = task.check_buffer() {
+                    one.filled = Err(error);
+                    continue;
+                }
+            }
+            let Copy { host, device, len } = one.copy();
             // One copy must not span two allocations, even if they touch.
             let joins = |last: &&mut Copy| {
                 previous.is_some_and(|previous| previous.allocation == task.allocation)
@@ -170,7 +186,24 @@ impl Lane<'_, '_> {
         // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
         // memory until we settle them there.
         let queued = unsafe { self.copier.copy(self.job.direction, &self.block, &copies) };
-        slot.failure = queued.and_then(|()| self.copier.mark(index)).err();
+        if queued.is_err() {
+            self.copy_one_by_one(&mut slot.placed);
+        }
+        slot.failure = self.copier.mark(index).err();
+    }
+
+    /// Finds out whose copy is at fault, so that it fails alone.
+    fn copy_one_by_one(&self, placed: &mut [Placed<'_>]) {
+        for one in placed {
+            // SAFETY: as in `start`.
+            let queued = unsafe {
+                self.copier
+                    .copy(self.job.direction, &self.block, &[one.copy()])
+            };
+            if let Err(error) = queued {
+                one.filled = Err(error.into());
+            }
+        }
     }
 
     /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
@@ -198,12 +231,13 @@ impl Lane<'_, '_> {
         } in slot.placed
         {
             let moved = copied.clone().map_err(Into::into).and_then(|()| {
+                let filled = filled?;
                 if self.job.direction == Direction::Write {
                     self.job
                         .write_mapping
                         .write(claim.task().descriptor(), span)?;
                 }
-                Ok(filled? as u64)
+                Ok(filled as u64)
             });
             claim.settle(moved);
         }
@@ -223,8 +257,8 @@ impl Lane<'_, '_> {
                 // SAFETY: the span lies in our slot.
                 false => unsafe { task.descriptor().read(task.access, one.span) },
             };
-            one.filled =
-                read.map(|read| read.saturating_sub(one.skew).min(one.claim.len() as usize));
+            let own = |read: usize| read.saturating_sub(one.skew).min(one.claim.len() as usize);
+            one.filled = read.map(own).map_err(Into::into);
         }
     }
 

@@ -50,8 +50,8 @@ pub(crate) unsafe fn read(fd: RawFd, span: Span) -> Result<usize> {
         match retry(read) {
             Ok(0) => break,
             Ok(count) => done += count,
-            // With O_DIRECT, some file systems check alignment before the end of the file.
-            Err(_) if done > 0 && size(fd).is_ok_and(|size| size == rest.offset) => break,
+            // `O_DIRECT` stops inside a block only at the end of the file, and cannot go on from there.
+            Err(error) if done % 512 != 0 && error.raw_os_error() == Some(libc::EINVAL) => break,
             Err(error) => return Err(error),
         }
     }

@@ -4,7 +4,10 @@ pub(crate) mod cpu;
 pub(crate) mod io;
 pub(crate) mod map;
 
+use std::ffi::{CStr, c_void};
 use std::io::{Error, ErrorKind, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{null, null_mut};
 
 pub(crate) fn page_size() -> u64 {
     // SAFETY: no pointers.
@@ -22,18 +25,38 @@ pub(crate) fn retry<T: TryInto<usize>>(mut call: impl FnMut() -> T) -> Result<us
 }
 
 /// Starts a detached thread that takes none of the process's signals.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    // SAFETY: an all-zero signal set is valid, and the pointers are to locals.
-    let before = unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+///
+/// Not through `std`, which needs thread-local state that is gone when `atexit` handlers run.
+pub(crate) fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    type Start = (&'static CStr, Box<dyn FnOnce() + Send>);
+
+    extern "C" fn run(start: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` leaked this box for this thread, and the name is a C string.
+        let body = unsafe {
+            let (name, body) = *Box::from_raw(start.cast::<Start>());
+            libc::prctl(libc::PR_SET_NAME, name.as_ptr());
+            body
+        };
+        let _ = catch_unwind(AssertUnwindSafe(body));
+        null_mut()
+    }
+
+    let start = Box::into_raw(Box::<Start>::new((name, Box::new(body))));
+    // SAFETY: all-zero signal sets are valid, and the other pointers are to locals. The box goes to
+    // the new thread, or back to us if there is none.
+    unsafe {
+        let (mut all, mut before, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        before
-    };
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(body);
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    spawned.map(drop)
+        let status = libc::pthread_create(&mut thread, null(), run, start.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        if status != 0 {
+            drop(Box::from_raw(start));
+            return Err(Error::from_raw_os_error(status));
+        }
+        libc::pthread_detach(thread);
+    }
+    Ok(())
 }
 
 /// Whether a write up to `size` stays within the limit past which the kernel sends `SIGXFSZ`.
