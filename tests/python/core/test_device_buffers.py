@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import subprocess
 import threading
 import weakref
 from ctypes import c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
@@ -200,12 +199,12 @@ def test_a_strided_array_is_refused(cuda, file):
 
 @pytest.mark.skipif("LAB_GPUS" not in os.environ, reason="needs the lab: make test-python-lab")
 def test_a_registered_buffer_is_read_directly(cuda):
-    with open("/proc/mounts") as mounts:
-        folder = next(line.split()[1] for line in mounts if line.startswith("/dev/nvme"))
-    path, size = os.path.join(folder, "python"), 2 << 20
+    path, size = "/mnt/nvme/python", 2 << 20
     with open(path, "wb") as plain:
         plain.write(DATA)
-    subprocess.run("sync; echo 1 >/proc/sys/vm/drop_caches", shell=True, check=True)
+        plain.flush()
+        os.fsync(plain.fileno())
+        os.posix_fadvise(plain.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Cached data is staged.
     address = cuda.alloc(size)
     buffer = DLPackArray(cuda, address, size)
     with gpudio.Registration(buffer), gpudio.File(path) as file:
