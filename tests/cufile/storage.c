@@ -12,12 +12,19 @@
 
 static atomic_int held, waiting, calls, bad_errno, most_bytes;
 static atomic_long synced_bytes;
+static atomic_int spared_fd = -1;
 static atomic_long bad_offset = -1;
 
 /* While on, no read or write returns. Meanwhile the page cache seems to be empty. */
 void storage_hold(int on)
 {
 	held = on;
+}
+
+/* This descriptor is never held. */
+void storage_spare(int fd)
+{
+	spared_fd = fd;
 }
 
 /* Returns once this many calls are being held together. */
@@ -55,7 +62,7 @@ static ssize_t transfer(long call, int fd, void *data, size_t size, off_t offset
 {
 	int nth = calls++;
 
-	for (waiting++; held;)
+	for (waiting++; held && fd != spared_fd;)
 		usleep(500);
 	waiting--;
 	if (bad_offset >= offset && (size_t)(bad_offset - offset) < size)
@@ -83,7 +90,7 @@ ssize_t pwrite(int fd, const void *data, size_t size, off_t offset)
 
 ssize_t preadv2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
 {
-	if (held && flags & RWF_NOWAIT)
+	if (held && fd != spared_fd && flags & RWF_NOWAIT)
 		return errno = EAGAIN, -1;
 	return count ? pread(fd, parts->iov_base, parts->iov_len, offset) : 0;
 }

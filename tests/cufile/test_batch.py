@@ -186,3 +186,18 @@ def test_threads_share_a_batch_without_losing_an_event(rig, poll):
         return cookies
 
     assert sorted(sum(in_threads(4, run), [])) == list(range(800))
+
+
+def test_deregistering_waits_for_no_other_files_entries(rig):
+    storage = rig.storage()
+    lib, fd, batch = rig.lib, rig.open(rig.file()), rig.lib.batch(2)
+    quick, slow, buffer = lib.register(fd), rig.handle(b""), rig.buffer(10, "host")
+    storage.storage_spare(fd)
+    storage.storage_hold(1)
+    assert (
+        lib.submit(batch, [(WRITE, each, buffer.address, 10, 0, 0) for each in (quick, slow)]) == 0
+    )
+    assert lib.events(batch, 1) == all_complete(10, 1)
+    lib.HandleDeregister(quick)
+    storage.storage_hold(0)
+    assert lib.events(batch, 1) == all_complete(10, 1, first=1)

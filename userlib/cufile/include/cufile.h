@@ -167,7 +167,10 @@ typedef struct CUfileDescr_t {
 	const CUfileFSOps_t *fs_ops; /* not read */
 } CUfileDescr_t;
 
-/* Takes a regular file or block device, with or without O_DIRECT. Keep it open while in use. */
+/*
+ * Takes a regular file or block device, with or without O_DIRECT. Keep the descriptor open, and
+ * its flags unchanged, while the handle is in use.
+ */
 CUfileError_t cuFileHandleRegister(CUfileHandle_t *handle, CUfileDescr_t *descriptor);
 /* Waits for running I/O. Stream I/O that has not begun then fails with -5027. */
 void cuFileHandleDeregister(CUfileHandle_t handle);
@@ -346,7 +349,7 @@ CUfileError_t cuFileDriverSetPollMode(bool poll, size_t threshold_kib);
 CUfileError_t cuFileDriverSetMaxDirectIOSize(size_t kib);
 CUfileError_t cuFileDriverSetMaxCacheSize(size_t kib);
 CUfileError_t cuFileDriverSetMaxPinnedMemSize(size_t kib);
-/* A mask of 0 for CU_FILE_NVME_SUPPORTED turns peer-to-peer I/O off. */
+/* A mask of 0 for CU_FILE_NVME_SUPPORTED turns all peer-to-peer I/O off; others have no effect. */
 CUfileError_t cuFileDriverSetP2PFlags(CUfileDriverStatusFlags_t storage, CUfileP2PFlags_t mask);
 CUfileError_t cuFileDriverGetP2PFlags(CUfileDriverStatusFlags_t storage, CUfileP2PFlags_t *mask);
 

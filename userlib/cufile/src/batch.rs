@@ -46,78 +46,96 @@ pub struct Batch {
     polls: AtomicBool,
 }
 
-/// The entries of one submit that went to the engine.
+/// An entry that goes to the engine.
+struct Pending {
+    cookie: usize,
+    /// Given up with the entry's event, so that deregistering waits for no other file.
+    handle: Mutex<Option<Arc<Handle>>>,
+    timed: Option<Timed>,
+}
+
+/// # Safety
+/// The entry's buffer stays valid until its event has been queued.
+unsafe fn prepare(session: &Session, params: &Params) -> Result<(Request, Pending)> {
+    let direction = match (params.mode, params.opcode) {
+        (MODE_BATCH, 0) => Direction::Read,
+        (MODE_BATCH, 1) => Direction::Write,
+        _ => return Err(Code::InvalidValue.into()),
+    };
+    let extent = io::extent(params.size, params.file_offset, params.buffer_offset)?;
+    let handle = session.handles.get(params.handle)?.clone();
+    // SAFETY: the caller's promise.
+    let request = unsafe { io::request(&handle.file, direction, params.base, extent) }?;
+    let stats = &Process::get().stats;
+    let pending = Pending {
+        cookie: params.cookie,
+        handle: Mutex::new(Some(handle)),
+        timed: stats.start(direction, stats.buffer(params.base as u64), Some(extent)),
+    };
+    Ok((request, pending))
+}
+
+/// The entries of one submit. Each gets one event, even if a panic loses its request.
 struct Submission {
     batch: Arc<Entry<Batch>>,
-    cookies: Vec<usize>,
-    handles: Vec<Arc<Handle>>,
-    /// One for each cookie while statistics are on.
-    timed: Vec<Timed>,
+    entries: Vec<Pending>,
 }
 
 impl Submission {
-    /// # Safety
-    /// The entry's buffer stays valid until its event has been queued.
-    unsafe fn add(&mut self, session: &Session, params: &Params) -> Result<Request> {
-        let direction = match (params.mode, params.opcode) {
-            (MODE_BATCH, 0) => Direction::Read,
-            (MODE_BATCH, 1) => Direction::Write,
-            _ => return Err(Code::InvalidValue.into()),
-        };
-        let extent = io::extent(params.size, params.file_offset, params.buffer_offset)?;
-        if self
-            .handles
-            .last()
-            .is_none_or(|last| last.token != params.handle)
-        {
-            self.handles
-                .push(session.handles.get(params.handle)?.clone());
-        }
-        let handle = self.handles.last().ok_or(Code::Internal)?;
-        // SAFETY: the caller's promise.
-        let request = unsafe { io::request(&handle.file, direction, params.base, extent) }?;
-        if self.timed.len() == self.cookies.len() {
-            let stats = &Process::get().stats;
-            self.timed
-                .extend(stats.start(direction, params.base as u64, Some(extent)));
-        }
-        self.cookies.push(params.cookie);
-        Ok(request)
-    }
-
     fn complete(&self, index: usize, result: gpudio::Result<Transfer>) {
-        let cookie = self.cookies[index];
-        if matches!(result, Err(Error::Cancelled)) {
-            return self.batch.completions.push(Event {
+        let Pending {
+            cookie,
+            ref handle,
+            timed,
+        } = self.entries[index];
+        let event = if matches!(result, Err(Error::Cancelled)) {
+            Event {
                 cookie,
                 status: CANCELED,
                 result: 0,
-            });
+            }
+        } else {
+            let result = result.map_err(Failure::from);
+            if let Some(timed) = timed {
+                Process::get().stats.batch_entry(timed, &result);
+            }
+            event(cookie, result.map(|transfer| transfer.bytes))
+        };
+        if lock(handle).take().is_some() {
+            self.batch.completions.push(event);
         }
-        let result = result.map_err(Failure::from);
-        if let Some(&timed) = self.timed.get(index) {
-            Process::get().stats.batch_entry(timed, &result);
+    }
+}
+
+impl Drop for Submission {
+    fn drop(&mut self) {
+        for lost in self
+            .entries
+            .iter()
+            .filter(|entry| lock(&entry.handle).is_some())
+        {
+            self.batch
+                .completions
+                .push(event(lost.cookie, Err(Code::Internal.into())));
         }
-        self.batch
-            .finish(cookie, result.map(|transfer| transfer.bytes));
+    }
+}
+
+fn event(cookie: usize, result: Result<u64>) -> Event {
+    let (status, result) = match result {
+        Ok(bytes) => (COMPLETE, bytes as isize),
+        // An event has no errno beside it.
+        Err(Failure::System(errno)) => (FAILED, -errno as isize),
+        Err(failure) => (FAILED, failure.as_count()),
+    };
+    Event {
+        cookie,
+        status,
+        result,
     }
 }
 
 impl Batch {
-    fn finish(&self, cookie: usize, result: Result<u64>) {
-        let (status, result) = match result {
-            Ok(bytes) => (COMPLETE, bytes as isize),
-            // An event has no errno beside it.
-            Err(Failure::System(errno)) => (FAILED, -errno as isize),
-            Err(failure) => (FAILED, failure.as_count()),
-        };
-        self.completions.push(Event {
-            cookie,
-            status,
-            result,
-        });
-    }
-
     fn wait_for_all(&self) {
         self.completions.wait(usize::MAX, None, BRIEF_SPIN);
     }
@@ -137,34 +155,39 @@ unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
     let batch = find(token)?;
     Code::InvalidValue.unless(entries.len() <= batch.capacity)?;
     let session = Process::get().session()?;
-    batch.completions.expect(entries.len(), batch.capacity)?;
-    let is_small = |limit| entries.iter().all(|entry| entry.size as u64 <= limit);
-    batch
-        .polls
-        .store(session.poll_limit.is_some_and(is_small), Ordering::Relaxed);
-
     let cancel = lock(&batch.cancel).clone();
     let mut requests = Vec::with_capacity(entries.len());
-    let mut submission = Submission {
-        batch,
-        cookies: Vec::with_capacity(entries.len()),
-        handles: Vec::new(),
-        timed: Vec::new(),
-    };
+    let mut accepted = Vec::with_capacity(entries.len());
+    let mut refused = Vec::new();
     for params in entries {
         // SAFETY: the caller's promise.
-        match unsafe { submission.add(&session, params) } {
-            Ok(request) => requests.push(request.cancelled_by(Arc::clone(&cancel))),
+        match unsafe { prepare(&session, params) } {
+            Ok((request, pending)) => {
+                requests.push(request.cancelled_by(Arc::clone(&cancel)));
+                accepted.push(pending);
+            }
             Err(failure) => {
                 tracing::error!("a batch entry was refused: {failure:?}");
-                submission.batch.finish(params.cookie, Err(failure));
+                refused.push(event(params.cookie, Err(failure)));
             }
         }
     }
-    let refused = entries.len() - requests.len();
+
+    batch.completions.expect(entries.len(), batch.capacity)?;
+    let submission = Submission {
+        batch,
+        entries: accepted,
+    };
+    let Batch {
+        completions, polls, ..
+    } = &**submission.batch;
+    refused.iter().for_each(|&event| completions.push(event));
+    let is_small = |limit| entries.iter().all(|entry| entry.size as u64 <= limit);
+    polls.store(session.poll_limit.is_some_and(is_small), Ordering::Relaxed);
+    let timed = submission.entries.iter().filter_map(|entry| entry.timed);
     Process::get()
         .stats
-        .batch_entries(&submission.timed, refused as u64);
+        .batch_entries(timed, refused.len() as u64);
     session.engine.submit(requests, move |index, result| {
         submission.complete(index, result)
     });

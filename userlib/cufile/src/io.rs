@@ -71,7 +71,7 @@ unsafe fn transfer(
     extent: Result<Extent>,
 ) -> Result<u64> {
     let stats = &Process::get().stats;
-    let timed = stats.start(direction, base as u64, extent.ok());
+    let timed = stats.start(direction, stats.buffer(base as u64), extent.ok());
     let run = || -> Result<Transfer> {
         let (session, handle) = handles::find(token)?;
         // SAFETY: the caller's promise.

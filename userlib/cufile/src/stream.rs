@@ -12,7 +12,7 @@ use crate::handles::{self, Handle};
 use crate::io;
 use crate::process::{Process, lock};
 use crate::registry::Token;
-use crate::stats::Timed;
+use crate::stats::{Buffer, Timed};
 use crate::status::{Code, Failure, Result, Status, status};
 
 const FIXED_BUFFER_OFFSET: c_uint = 1;
@@ -70,7 +70,7 @@ impl<T: Copy> Argument<T> {
 
 struct Operation {
     direction: Direction,
-    base: u64,
+    buffer: Buffer,
     /// Weak while it is queued: deregistering must not wait for a stream that may be stuck.
     handle: Weak<Handle>,
     size: Argument<usize>,
@@ -90,10 +90,10 @@ impl Operation {
         let handle = self.handle.upgrade().ok_or(Code::HandleNotRegistered)?;
         let (size, file_offset) = (self.size.value(), self.file_offset.value());
         let extent = io::extent(size, file_offset, self.buffer_offset.value())?;
-        Code::InvalidValue.unless(self.base != 0 || size == 0)?;
+        Code::InvalidValue.unless(self.buffer.base != 0 || size == 0)?;
         let timed = Process::get()
             .stats
-            .start(self.direction, self.base, Some(extent));
+            .start(self.direction, self.buffer, Some(extent));
         Ok((
             extent,
             Running {
@@ -120,7 +120,7 @@ impl Operation {
             Err(refusal) => (None, Err(refusal)),
         };
         let timed = running.as_ref().and_then(|running| running.timed);
-        if let Some(timed) = timed.or_else(|| stats.start(self.direction, self.base, None)) {
+        if let Some(timed) = timed.or_else(|| stats.start(self.direction, self.buffer, None)) {
             stats.transfer(timed, &result);
         }
         self.result
@@ -146,7 +146,7 @@ unsafe fn enqueue(
     let operation = Arc::new(unsafe {
         Operation {
             direction,
-            base: base as u64,
+            buffer: Process::get().stats.buffer(base as u64),
             handle: Arc::downgrade(&handle),
             size: Argument::new(Lent::new(size)?, flags & FIXED_SIZE != 0),
             file_offset: Argument::new(Lent::new(file_offset)?, flags & FIXED_FILE_OFFSET != 0),
@@ -162,7 +162,7 @@ unsafe fn enqueue(
     let work = StreamOp {
         file: handle.file.clone(),
         direction,
-        base: operation.base,
+        base: operation.buffer.base,
         expected_len: operation.size.value() as u64,
         resolve: move || resolving.resolve(),
         done: move |result| operation.finish(result),

@@ -28,11 +28,18 @@ pub struct Stats {
     shards: [Shard; SHARDS],
 }
 
+/// A buffer's address, and at level 3 its GPU.
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub base: u64,
+    gpu: Option<usize>,
+}
+
 /// A read or write that is being timed.
 #[derive(Clone, Copy)]
 pub struct Timed {
     direction: Direction,
-    base: u64,
+    buffer: Buffer,
     extent: Option<Extent>,
     started: Instant,
 }
@@ -75,12 +82,29 @@ impl Stats {
         self.collects(1).then(Instant::now)
     }
 
+    /// For the caller's thread only: this may call CUDA, which a stream's request must not.
+    #[inline]
+    pub fn buffer(&self, base: u64) -> Buffer {
+        let gpu = self
+            .collects(3)
+            .then(|| Gpu::of_address(base).ok().flatten());
+        Buffer {
+            base,
+            gpu: gpu.flatten().map(|gpu| gpu.ordinal()),
+        }
+    }
+
     /// Starts timing a request, if calls are being counted.
     #[inline]
-    pub fn start(&self, direction: Direction, base: u64, extent: Option<Extent>) -> Option<Timed> {
+    pub fn start(
+        &self,
+        direction: Direction,
+        buffer: Buffer,
+        extent: Option<Extent>,
+    ) -> Option<Timed> {
         self.clock().map(|started| Timed {
             direction,
-            base,
+            buffer,
             extent,
             started,
         })
@@ -102,7 +126,7 @@ impl Stats {
 
     /// Changes the counters of the GPU that holds `address`, if one does.
     pub fn on_gpu(&self, address: u64, change: impl FnOnce(&mut PerGpu)) {
-        if let Some(gpu) = self.collects(3).then(|| gpu_of(address)).flatten() {
+        if let Some(gpu) = self.buffer(address).gpu {
             self.update(|all| all.gpus.get_mut(gpu).map_or((), change));
         }
     }
@@ -144,18 +168,13 @@ impl Stats {
         first_level: impl FnOnce(&mut Basic, u64),
     ) {
         let (nanos, level) = (nanos_since(io.started), self.level());
-        let gpu = match result {
-            _ if level < 3 => None,
-            Ok(transfer) => transfer.gpu,
-            Err(_) => gpu_of(io.base),
-        };
         self.update(|all| {
             first_level(&mut all.basic, nanos);
             if let Some(extent) = io.extent.filter(|_| level >= 2) {
                 let class = (extent.len >> 11).max(1).ilog2() as usize;
                 all.size_histogram[io.direction as usize][class.min(SIZE_CLASSES - 1)] += 1;
             }
-            let Some(gpu) = gpu.and_then(|gpu| all.gpus.get_mut(gpu)) else {
+            let Some(gpu) = io.buffer.gpu.and_then(|gpu| all.gpus.get_mut(gpu)) else {
                 return;
             };
             let (traffic, errors) = match io.direction {
@@ -163,8 +182,9 @@ impl Stats {
                 Direction::Write => (&mut gpu.writes, &mut gpu.write_errors),
             };
             let (peer_to_peer, through_host) = result.as_ref().map_or((false, false), ways);
-            let edges =
-                |at: Extent| at.file_offset | at.len | io.base.wrapping_add(at.buffer_offset);
+            let edges = |at: Extent| {
+                at.file_offset | at.len | io.buffer.base.wrapping_add(at.buffer_offset)
+            };
             *errors += u64::from(result.is_err());
             traffic.total += 1;
             traffic.bytes += bytes(result);
@@ -188,12 +208,13 @@ impl Stats {
     }
 
     /// Counts the entries of one submit: those that went to the engine, and the others.
-    pub fn batch_entries(&self, accepted: &[Timed], refused: u64) {
+    pub fn batch_entries(&self, accepted: impl Iterator<Item = Timed>, refused: u64) {
         if !self.collects(1) {
             return;
         }
-        let mut bytes = [0u64; 2];
+        let (mut bytes, mut count) = ([0u64; 2], 0);
         for io in accepted {
+            count += 1;
             let total = &mut bytes[io.direction as usize];
             *total = total.saturating_add(io.extent.map_or(0, |extent| extent.len));
         }
@@ -205,7 +226,7 @@ impl Stats {
                 &mut basic.batch_enqueued_ops,
                 &mut basic.batch_total_submit_ops,
             ] {
-                calls.ok += accepted.len() as u64;
+                calls.ok += count;
                 calls.err += refused;
             }
             basic.batch_complete_ops.err += refused;
@@ -287,11 +308,4 @@ fn ways(transfer: &Transfer) -> (bool, bool) {
             .any(|share| share.route.is_peer_to_peer() == wanted)
     };
     (any(true), any(false))
-}
-
-fn gpu_of(address: u64) -> Option<usize> {
-    Gpu::of_address(address)
-        .ok()
-        .flatten()
-        .map(|gpu| gpu.ordinal())
 }

@@ -12,7 +12,7 @@ use crate::pointer::{self, Out};
 use crate::process::Process;
 use crate::status::{Code, Result, Status, status};
 
-pub use collect::{Stats, Timed};
+pub use collect::{Buffer, Stats, Timed};
 
 const LEVEL_KEY: &str = "profile.cufile_stats";
 const FIRST_VERSION_WITH_VECTORED: c_int = 1190;
