@@ -11,7 +11,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use crate::rig::*;
 
 const BLOCK: u64 = 4096;
-const PAIRS: u64 = 40;
+/// The last blocks lie on the first leg of a stripe.
+const PAIRS: u64 = 72;
+/// Requests beyond this many wait in the scheduler.
+const QUEUE_DEPTH: u64 = 8;
 const BEST_EFFORT: u16 = (2 << 13) | 4;
 /// What the module gives the first GPU's bios.
 const HINTED: u16 = BEST_EFFORT | (512 << 3);
@@ -33,9 +36,11 @@ impl Aio {
     }
 
     /// Moves each block to or from the block of the file with that number, and waits for all.
-    fn run(&self, way: Direction, file: &File, priority: u16, blocks: &mut [(u64, Block)]) {
+    /// It starts with the last, and returns how many GPU requests were in flight just after that.
+    fn run(&self, way: Direction, file: &File, priority: u16, blocks: &mut [(u64, Block)]) -> u64 {
         const HAS_PRIORITY: u32 = 2;
-        for (number, block) in blocks.iter_mut() {
+        let mut met = None;
+        for (number, block) in blocks.iter_mut().rev() {
             // SAFETY: it holds only integers.
             let mut iocb: libc::iocb = unsafe { std::mem::zeroed() };
             iocb.aio_lio_opcode = (way == Write).into();
@@ -46,6 +51,7 @@ impl Aio {
             // SAFETY: the block stays borrowed until the wait below is over.
             let status = unsafe { libc::syscall(libc::SYS_io_submit, self.0, 1, &&iocb) };
             assert_eq!(status, 1);
+            met.get_or_insert_with(in_flight);
         }
         let (count, mut events) = (blocks.len(), vec![[0u64; 4]; blocks.len()]);
         // SAFETY: there is room for `count` events.
@@ -60,6 +66,7 @@ impl Aio {
             )
         };
         assert!(got as usize == count && events.iter().all(|event| event[2] == BLOCK));
+        met.unwrap()
     }
 }
 
@@ -116,25 +123,27 @@ fn check_neighbours(rig: &Rig, node: &str, leg: &str, priority: u16) {
                 it,
             )
         };
-        rig.module
-            .submit(&(0..PAIRS).map(request).collect::<Vec<_>>())
-            .unwrap();
-        aio.run(way, &file, priority, &mut for_host);
-        assert_eq!(rig.reap_all(PAIRS as usize), [done(BLOCK); PAIRS as usize]);
-        if way == Write {
-            rig.gpu.put(0, &guard(PAIRS * BLOCK));
-            for_host
-                .iter_mut()
-                .for_each(|(_, block)| block.0.fill(GUARD));
-        }
+        let requests: Vec<_> = (0..PAIRS).map(request).collect();
+        eventually("host I/O meets its neighbour in the scheduler", || {
+            if way == Read {
+                rig.gpu.put(0, &guard(PAIRS * BLOCK));
+                for_host
+                    .iter_mut()
+                    .for_each(|(_, block)| block.0.fill(GUARD));
+            }
+            rig.module.submit(&requests).unwrap();
+            let met = aio.run(way, &file, priority, &mut for_host);
+            assert_eq!(rig.reap_all(PAIRS as usize), [done(BLOCK); PAIRS as usize]);
+            assert!(rig.gpu.get(0, PAIRS * BLOCK) == for_gpu);
+            assert!(
+                for_host
+                    .iter()
+                    .all(|(number, read)| read.0 == block(*number))
+            );
+            met > QUEUE_DEPTH
+        });
     }
     assert_eq!(merges(leg), before);
-    assert!(rig.gpu.get(0, PAIRS * BLOCK) == for_gpu);
-    assert!(
-        for_host
-            .iter()
-            .all(|(number, read)| read.0 == block(*number))
-    );
     assert!(load(&open(node), 0, 2 * PAIRS * BLOCK) == data);
 }
 

@@ -219,17 +219,22 @@ fn two_gpus_work_at_once() {
 #[test]
 #[ignore = "needs the lab"]
 fn pages_read_ahead_during_a_raw_write_are_dropped() {
-    let (rig, mapper) = (Rig::new(), Mapper::linear(&disk("a")));
-    rig.enable(mapper.node, "lvm");
-    let (file, buffer) = (open(mapper.node), rig.buffer(0, 64 * KIB));
-    mapper.hold();
-    rig.submit_all(Write, &file, &buffer, 64 * KIB);
+    let (rig, node) = (Rig::new(), disk("slow"));
+    rig.enable(&node, "");
+    let (file, buffer) = (open(&node), rig.buffer(0, 256 * KIB));
     // SAFETY: the call takes only numbers.
-    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 65536, libc::POSIX_FADV_WILLNEED) };
-    mapper.release();
-    assert_eq!(rig.reap_all(1), [done(64 * KIB)]);
-    eventually("the read-ahead is over", || disk_stat(mapper.node, 8) == 0);
-    let reads = disk_stat(mapper.node, 0);
-    assert!(load(&file, 0, 64 * KIB) == guard(64 * KIB));
-    assert!(disk_stat(mapper.node, 0) > reads);
+    let advise = |advice| unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 256 << 10, advice) };
+    // So that the last read fetches only what is missing.
+    advise(libc::POSIX_FADV_RANDOM);
+    eventually("read-ahead overtakes a write", || {
+        rig.submit_all(Write, &file, &buffer, 4 * KIB);
+        advise(libc::POSIX_FADV_WILLNEED);
+        let overtaken = disk_stat(&node, 8) > 8;
+        assert_eq!(rig.reap_all(64), [done(4 * KIB); 64]);
+        overtaken
+    });
+    eventually("the read-ahead is over", || disk_stat(&node, 8) == 0);
+    let reads = disk_stat(&node, 0);
+    assert!(load(&file, 0, 256 * KIB) == guard(256 * KIB));
+    assert!(disk_stat(&node, 0) > reads);
 }
