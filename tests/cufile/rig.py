@@ -150,6 +150,12 @@ class Rig:
         assert self.lib.gpu_bytes("read", handle) == size
         return handle
 
+    def stream(self):
+        """An unregistered stream, in a context that already has the library's kernel."""
+        stream = self.cuda.stream()
+        assert self.lib.StreamRegister(stream, 0) == self.lib.StreamDeregister(stream) == 0
+        return stream
+
     @contextmanager
     def held(self, stream):
         """Keeps a stream busy."""

@@ -23,12 +23,23 @@ def near_a_boundary(choose, limit):
 
 @BOTH_MODES
 @pytest.mark.parametrize(
-    ("kind", "route"),
-    [*((kind, "auto") for kind in KINDS), ("device", "staged"), ("device", "mapped")],
+    ("kind", "route", "way"),
+    [
+        *((kind, None, "blocking") for kind in KINDS),
+        *(("device", route, "blocking") for route in ("staged", "mapped")),
+        *((kind, None, "stream") for kind in ("device", "virtual")),
+    ],
 )
-def test_random_requests_agree_with_pread_and_pwrite(rig, kind, route, direct):
-    rig.env(GPUDIO_ROUTE=route, GPUDIO_CHUNK_SIZE="256KiB")
-    choose, room = random.Random(f"{kind}{route}{direct}"), 3 * MIB
+def test_random_requests_agree_with_pread_and_pwrite(rig, kind, route, way, direct):
+    def transfer(name, handle, base, *extent):
+        if way == "blocking":
+            return getattr(rig.lib, name)(handle, base, *extent)
+        io = rig.lib.enqueue(f"{name}Async", handle, base, 0, *extent)
+        rig.cuda.synchronize()
+        return io.result
+
+    rig.env(GPUDIO_CHUNK_SIZE="256KiB", **({"GPUDIO_ROUTE": route} if route else {}))
+    choose, room = random.Random(f"{kind}{route}{way}{direct}"), 3 * MIB
     file, memory = bytearray(noise(2 * MIB + 777)), bytearray(noise(room, 1))
     path, buffer = rig.file(file), rig.buffer(room, kind).put(bytes(memory))
     handle, moved = rig.handle(path, os.O_RDWR | direct), {"read": 0, "write": 0}
@@ -43,12 +54,12 @@ def test_random_requests_agree_with_pread_and_pwrite(rig, kind, route, direct):
         arguments = handle, buffer.address + inner, size, at, start - inner
         if choose.random() < 0.6:
             data = file[at : at + size]
-            assert rig.lib.Read(*arguments) == len(data), arguments
+            assert transfer("Read", *arguments) == len(data), arguments
             memory[start : start + len(data)] = data
             moved["read"] += len(data)
             same(buffer.get(), memory)
         else:
-            assert rig.lib.Write(*arguments) == size, arguments
+            assert transfer("Write", *arguments) == size, arguments
             if size:
                 file = file.ljust(at, b"\0")
                 file[at : at + size] = memory[start : start + size]
@@ -58,7 +69,8 @@ def test_random_requests_agree_with_pread_and_pwrite(rig, kind, route, direct):
         assert sum(rig.lib.routes(direction, handle).values()) == total
         if kind != "managed":
             assert rig.lib.gpu_bytes(direction, handle) == (total if kind in GPU_KINDS else 0)
-    assert route == "auto" or route in rig.lib.routes("read", handle)
+    if kind == "device" and (forced := os.environ.get("GPUDIO_ROUTE", "auto")) != "auto":
+        assert forced in rig.lib.routes("read", handle)
 
 
 @BOTH_MODES

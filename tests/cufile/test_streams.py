@@ -1,6 +1,7 @@
 """Reads and writes in stream order."""
 
 import os
+import threading
 
 import pytest
 from binding import StreamIo
@@ -12,7 +13,7 @@ NOT_READY = 600
 @pytest.mark.parametrize("kind", KINDS)
 def test_io_waits_for_the_stream_and_the_stream_for_it(rig, kind):
     lib, cuda, size = rig.lib, rig.cuda, 2 * MIB + 3
-    data, path, stream = noise(size), rig.file(), cuda.stream()
+    data, path, stream = noise(size), rig.file(), rig.stream()
     first, last = rig.buffer(size).put(data), rig.buffer(size)
     source, target = rig.buffer(size, kind), rig.buffer(size, kind)
     handle, pageable = rig.handle(path), kind == "host"
@@ -63,7 +64,7 @@ def test_flags_say_which_arguments_are_read_at_the_call(rig, flags):
 
 
 def test_a_size_may_grow_or_come_from_an_earlier_result(rig):
-    lib, data, buffer, stream = rig.lib, noise(3 * MIB), rig.buffer(4 * MIB), rig.cuda.stream()
+    lib, data, buffer, stream = rig.lib, noise(3 * MIB), rig.buffer(4 * MIB), rig.stream()
     source, copy, write = rig.handle(data), rig.file(), StreamIo(0)
     with rig.held(stream):
         read = lib.enqueue("ReadAsync", source, buffer.address, stream, 1)
@@ -143,7 +144,7 @@ def test_32_streams_that_share_one_hardware_queue_all_finish(rig):
 
 def test_a_held_stream_delays_no_other_io(rig):
     lib, data, buffer = rig.lib, noise(2 * MIB), rig.buffer(2 * MIB)
-    handle, slow, quick = rig.handle(data), rig.cuda.stream(), rig.cuda.stream()
+    handle, slow, quick = rig.handle(data), rig.stream(), rig.stream()
     with rig.held(slow):
         waiting = [lib.enqueue("ReadAsync", handle, buffer.address, slow, MIB) for _ in range(64)]
         io = lib.enqueue("ReadAsync", handle, buffer.address, quick, 2 * MIB)
@@ -173,7 +174,7 @@ def test_a_failed_operation_reports_and_the_stream_goes_on(rig):
 
 @pytest.mark.parametrize("ending", ["HandleDeregister", "DriverClose"])
 def test_queued_io_never_reaches_the_next_file_with_that_descriptor(rig, ending):
-    lib, buffer, stream = rig.lib, rig.buffer(100), rig.cuda.stream()
+    lib, buffer, stream = rig.lib, rig.buffer(100), rig.stream()
     fd, other = rig.open(rig.file()), rig.file(b"precious")
     handle = lib.register(fd)
     with rig.held(stream):
@@ -188,3 +189,48 @@ def test_a_capturing_stream_is_refused(rig):
     handle, buffer, stream = rig.handle(b"data"), rig.buffer(4), rig.cuda.stream()
     rig.cuda.call("cuStreamBeginCapture_v2", stream, 2)
     assert rig.lib.ReadAsync(handle, buffer.address, *StreamIo(4).pointers, stream) == 5038
+
+
+@pytest.mark.xfail(strict=True, reason="loading the library's kernel waits for the context's work")
+def test_the_first_request_of_a_context_does_not_block_the_host(rig):
+    rig.needs_standin()
+    handle, buffer, stream = rig.handle(b"data"), rig.buffer(4), rig.cuda.stream()
+    io = StreamIo(4)
+    call = threading.Thread(
+        target=rig.lib.ReadAsync, args=(handle, buffer.address, *io.pointers, stream)
+    )
+    with rig.held(stream):
+        call.start()
+        call.join(3)
+        assert not call.is_alive()
+    rig.cuda.synchronize(stream)
+    assert io.result == 4
+
+
+def test_queued_io_survives_a_free_that_waits_for_it(rig):
+    rig.configure({"profile": {"cufile_stats": 3}})
+    data, buffer, spare = noise(5 * MIB), rig.buffer(5 * MIB), rig.buffer(MIB)
+    handle, stream = rig.handle(data, os.O_RDONLY), rig.stream()
+    # CUDA serves no other thread while a free waits, so neither success nor failure may need it.
+    free = threading.Thread(target=lambda: (rig.cuda.use(0), rig.cuda.free(spare.address)))
+    with rig.held(stream):
+        names = ("WriteAsync", "ReadAsync")
+        ios = [rig.lib.enqueue(name, handle, buffer.address, stream, len(data)) for name in names]
+        free.start()
+        free.join(0.1)
+    free.join()
+    rig.cuda.synchronize(stream)
+    assert [io.result for io in ios] == [-1, len(data)]
+    buffer.holds(data)
+
+
+def test_a_stream_reaches_memory_on_another_gpu(rig):
+    rig.needs_standin()
+    data, stream = noise(3 * MIB), rig.cuda.stream()
+    rig.cuda.use(1)
+    buffer = rig.buffer(len(data))
+    rig.cuda.use(0)
+    io = rig.lib.enqueue("ReadAsync", rig.handle(data), buffer.address, stream, len(data))
+    rig.cuda.synchronize(stream)
+    assert io.result == len(data)
+    buffer.holds(data)

@@ -262,7 +262,10 @@ void cuFileBatchIODestroy(CUfileBatchHandle_t batch);
 #define CU_FILE_STREAM_FIXED_FILE_SIZE 4
 #define CU_FILE_STREAM_PAGE_ALIGNED_INPUTS 8 /* a hint */
 
-/* Optional: only sets the flags. */
+/*
+ * Optional: sets the flags. The first call in a context, or else its first request, loads a kernel
+ * and so waits for the context's running work.
+ */
 CUfileError_t cuFileStreamRegister(CUstream stream, unsigned flags);
 CUfileError_t cuFileStreamDeregister(CUstream stream);
 
