@@ -336,7 +336,7 @@ impl File {
     }
 
     /// What the planner would do with `len` bytes from the start of the file and a registered,
-    /// aligned buffer on `gpu`. Moves no data, creates no context, and needs no access in `direction`.
+    /// aligned buffer on `gpu`. Moves no data and creates no context.
     pub fn explain(&self, gpu: &Gpu, direction: Direction, len: u64) -> Result<Explanation> {
         let (policy, len) = (self.0.tuning.policy, len.clamp(1, i64::MAX as u64));
         let peer = peer_terms(self, gpu, gpu.exports_memory(), direction, &policy);
