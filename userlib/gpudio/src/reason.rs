@@ -179,4 +179,13 @@ mod tests {
             assert_eq!(Reason::from_name(reason.name()), Some(*reason));
         }
     }
+
+    #[test]
+    fn the_manual_lists_each_reason() {
+        let manual = include_str!("../../../docs/routes.md");
+        for reason in &Reason::ALL[..Position::Module as usize] {
+            let row = format!("| `{}` | {reason} | {} |", reason.name(), reason.fix());
+            assert!(manual.contains(&row), "docs/routes.md lacks {row}");
+        }
+    }
 }
