@@ -2,7 +2,7 @@
 
 HOST_SUITES += test-tool
 LAB_SUITES += test-tool-lab
-.PHONY: test-tool test-tool-lab test-tool-stacks
+.PHONY: test-tool test-tool-lab test-tool-all
 
 test-tool: all standin
 	$(CARGO) test -q -p gpudio-tools
@@ -11,6 +11,6 @@ test-tool: all standin
 test-tool-lab: lab-products
 	$(TOOLS)/pytest -qs tests/tool/test_lab.py
 
-# Every storage stack of the lab, where test-tool-lab takes a few.
-test-tool-stacks: lab-products
-	TOOL_STACKS=all $(TOOLS)/pytest -qs tests/tool/test_lab.py -k switch
+# Every topology and every storage stack of the lab, where test-tool-lab takes a few.
+test-tool-all: lab-products
+	TOOL_ALL=1 $(TOOLS)/pytest -qs tests/tool/test_lab.py

@@ -244,7 +244,9 @@ def test_config_tells_where_each_value_came_from(settings):
 
 def test_tune_saves_only_a_gain_and_keeps_the_file(tmp_path, settings):
     settings.write_text('{ // mine\n"gpudio": {"threads": 1, "chunk_size": "64K"}}')
-    tuned = report("tune", tmp_path, "--time", 3, "--size", "4M", "--save")
+    # With slow copies, larger chunks win unless a busy machine uses up the time first.
+    flags = ["--time", 3, "--size", "4M", "--save"]
+    tuned = report("tune", tmp_path, *flags, CUDA_STANDIN_LATENCY_US="2000")
     assert all(each["before_bytes_per_second"] > 0 for each in tuned["comparisons"])
     assert report("config")["mounts"] == [tuned["tuning"]] * tuned["improved"]
     assert "// mine" in settings.read_text() and os.listdir(tmp_path) == []

@@ -59,6 +59,14 @@ impl Buffer {
         }
     }
 
+    pub fn fill(&mut self, value: u8) -> Result<()> {
+        match &mut self.memory {
+            Memory::Device(memory) => memory.fill(value)?,
+            Memory::Host(bytes) => bytes.fill(value),
+        }
+        Ok(())
+    }
+
     pub fn store(&mut self, offset: u64, data: &[u8]) -> Result<()> {
         match &mut self.memory {
             Memory::Device(memory) => memory.upload(offset as usize, data)?,

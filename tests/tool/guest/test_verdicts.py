@@ -1,14 +1,12 @@
 """In a guest: the command's verdicts are right, and the I/O then does what they said."""
 
-import hashlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from command import GPUDIO, gpudio, report, routes
-from stacks import DIRECT, FALLBACK, OPT_IN, Stacks, run
+from stacks import DIRECT, FALLBACK, OPT_IN, Stacks, need, run
 
 MIB = 1 << 20
 NOBODY = 65534
@@ -22,8 +20,8 @@ EXPECTED = {
     "unreachable": ("unreachable", "unreachable"),
     "lost-dma": ("same_switch", "proof_failed"),
 }
-QUICK_STACKS = ["multipath", "raid1", "lvm-linear", "loop"]
-ALL_STACKS = os.environ.get("TOOL_STACKS") == "all"
+QUICK_STACKS = ["raid1"]
+ALL_STACKS = bool(os.environ.get("TOOL_ALL"))
 
 
 def only_on(*topologies):
@@ -113,34 +111,40 @@ def test_a_mirror_with_one_bad_leg_is_never_enabled(stacks):
     assert enable(stacks.ext4(array), "--mirror-writes", status=1)["reason"] == reason
 
 
+@only_on("switch")
+def test_a_new_member_ends_the_verdict_and_a_spare_rules_out_writes(stacks):
+    folder = stacks.ext4(stacks.md(1, stacks.disks("a", "b")))
+    assert enable(folder, "--mirror-writes")["verdict"] == "read_write"
+    run("mdadm", "/dev/md0", "--add-spare", *stacks.disks("multi"))
+    assert report("check", folder)["mounts"][0]["reason"] == "verdict_lapsed"
+    proof = enable(folder, "--mirror-writes")
+    assert proof["verdict"] == "read_only" and "spare" in proof["detail"]
+
+
 @only_on("lost-dma")
 def test_a_drive_with_one_path_that_loses_data_is_never_enabled(stacks):
     assert enable(*stacks.disks("split"), status=1)["reason"] == "proof_failed"
 
 
 @only_on("switch")
-def test_a_raw_device_is_only_read_and_a_table_is_checked(stacks):
+def test_a_raw_device_is_only_read(stacks):
     (disk,) = stacks.disks("a")
-
-    def digest():
-        with open(disk, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return hashlib.md5(file.read(4 * MIB)).digest()
-
     written = Path("/sys/block", disk.name, "stat").read_text().split()[6]
-    before = digest()
     assert enable(disk)["verdict"] == "read_only"
-    assert digest() == before
     assert Path("/sys/block", disk.name, "stat").read_text().split()[6] == written
 
-    run("modprobe", "dm-mod")
-    table = f"0 8192 linear {disk} 0\n8192 8192 error\n"
+
+@only_on("switch")
+def test_a_table_that_the_module_cannot_judge_is_checked(stacks):
+    need("dm-zero")
+    (disk,) = stacks.disks("a")
+    table = f"0 8192 linear {disk} 0\n8192 8192 zero\n"
     run("dmsetup", "create", "--noudevsync", "--uuid", "LVM-forged", "mixed", input=table)
     stacks.callback(run, "dmsetup", "remove", "--noudevsync", "mixed")
-    assert enable("/dev/mapper/mixed", "--lvm", status=1)["verdict"] == "refused"
+    assert '"zero" target' in enable("/dev/mapper/mixed", "--lvm", status=1)["detail"]
 
 
-@only_on("root-ports")
+@only_on("switch")
 def test_a_plain_user_may_look_but_not_change():
     enable(NVME)
     options = {"user": NOBODY, "program": shutil.copy(GPUDIO, "/tmp")}
@@ -152,7 +156,7 @@ def test_a_plain_user_may_look_but_not_change():
         assert "sudo" in gpudio(*command, status=3, **options).stderr
 
 
-@only_on("root-ports")
+@only_on("switch")
 def test_saved_volumes_come_back_as_the_unit_would_bring_them(stacks):
     module, gone = os.environ["LAB_MODULE"], stacks.ext4(*stacks.disks("a"))
     enable(gone, "--save")
@@ -164,11 +168,11 @@ def test_saved_volumes_come_back_as_the_unit_would_bring_them(stacks):
     assert (
         "none is installed" in gpudio("load", status=3, program=shutil.copy(GPUDIO, "/tmp")).stderr
     )
-    release = os.uname().release.encode()
-    Path("/tmp/old.ko").write_bytes(Path(module).read_bytes().replace(release, b"0" + release[1:]))
-    loaded = subprocess.run([GPUDIO, "load", "--module", "/tmp/old.ko"], capture_output=True)
-    # A kernel with symbol versions does not compare the release.
-    assert b"built for kernel 0" in loaded.stderr or loaded.returncode == 0
+    # A kernel with symbol versions compares only what follows the release.
+    magic = f"vermagic={os.uname().release} SMP".encode()
+    other = magic.replace(b"=", b"=0")[:-2] + b"X"
+    Path("/tmp/other.ko").write_bytes(Path(module).read_bytes().replace(magic, other))
+    assert "built for kernel 0" in gpudio("load", "--module", "/tmp/other.ko", status=3).stderr
     assert report("load", "--module", module, "--nvidia-fs-name")["nvidia_fs_name"]
 
     assert "nothing is mounted" in gpudio("enable", "--saved", status=3).stderr

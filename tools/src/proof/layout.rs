@@ -136,12 +136,14 @@ fn members(array: &Block) -> Result<Vec<Option<Layout>>, Setback> {
     .with_context(|| format!("{} is being reshaped: wait for that to end", array.name))?;
     let mut members: Vec<Option<Layout>> = (0..slots).map(|_| None).collect();
     for block in &array.lower {
+        // A spare is checked too, since it may join at any time.
+        let layout = Layout::of(block)?;
         let node = array.node.join(format!("md/dev-{}", block.name));
         let in_sync = node.text("state").is_some_and(|s| s.contains("in_sync"));
         let slot = node.number::<usize>("slot").filter(|_| in_sync);
         if let Some(member) = slot.and_then(|slot| members.get_mut(slot)) {
             let start = node.number::<u64>("offset").unwrap_or(0) * SECTOR;
-            *member = Some(Layout::Shifted(start, Box::new(Layout::of(block)?)));
+            *member = Some(Layout::Shifted(start, Box::new(layout)));
         }
     }
     Ok(members)

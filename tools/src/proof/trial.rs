@@ -89,6 +89,15 @@ impl Trial<'_> {
     /// space for the scratch file, without writing it, until some of that space lies on them.
     pub fn write_everywhere(&mut self, folder: &Path) -> Result<Option<String>, Setback> {
         let (scratch, mut unproved) = (DataFile::scratch(folder)?, self.layout.drives());
+        // Such a drive takes writes as soon as md wants it to, and none can be proved now.
+        let legs = self.volume.legs();
+        if let Some(idle) = legs.iter().find(|leg| !unproved.contains(&leg.number)) {
+            self.read_file(&scratch, 0)?;
+            return Ok(Some(format!(
+                "{} is a spare, has failed or is being rebuilt, so writes to it cannot be proved",
+                idle.name
+            )));
+        }
         let (free, len) = (datafile::free_space(folder), self.window.len() as u64);
         let step = (free / RESERVATIONS).next_multiple_of(MIB).max(len);
         let (mut offsets, mut reserved) = (vec![0], len);
@@ -111,7 +120,7 @@ impl Trial<'_> {
             offsets = self.offsets_on(&unproved, &scratch, reserved..reserved + step)?;
             reserved += step;
         }
-        let drives = self.volume.legs().into_iter();
+        let drives = legs.into_iter();
         let names = drives
             .filter(|d| unproved.contains(&d.number))
             .map(|d| &d.name);

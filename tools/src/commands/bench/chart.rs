@@ -34,7 +34,7 @@ pub fn draw(title: &str, subtitle: &str, series: [&str; 2], rows: &[Vec<Panel>])
     svg.text(14.0, 24.0, r#"font-size="16" font-weight="bold""#, title);
     svg.text(14.0, 42.0, r#"font-size="12""#, subtitle);
     for (index, name) in series.into_iter().enumerate() {
-        let x = 14.0 + 130.0 * index as f64;
+        let x = 17.0 + 165.0 * index as f64;
         svg.series(index, &[(x, 60.0), (x + 26.0, 60.0)]);
         svg.text(x + 36.0, 64.0, r#"font-size="12""#, name);
     }

@@ -39,7 +39,7 @@ Examples:
   gpudio bench jobs.gdsio
   gpudio bench --sweep -D /mnt/nvme --svg sweep.svg"
 )]
-#[command(group = clap::ArgGroup::new("target").required(true).args(["job_file", "files", "folders", "url"]))]
+#[command(group = clap::ArgGroup::new("target").required(true).args(["job_file", "files", "folders"]))]
 pub struct Args {
     /// A gdsio job file, instead of the flags
     #[arg(conflicts_with_all = ["Flags", "sweep"])]

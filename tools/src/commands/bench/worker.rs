@@ -115,14 +115,15 @@ impl<'a> Worker<'a> {
         let mut buffer = allocate(len as usize)
             .with_context(|| format!("cannot allocate a buffer of {}", units::size(len)))?;
         // Never write out what an earlier user of the memory left there.
-        let mut block = vec![0xa5; MIB.min(len) as usize];
-        let content = Pattern::fresh();
-        for offset in (0..len).step_by(block.len()) {
-            let block = &mut block[..MIB.min(len - offset) as usize];
-            if load.fill_random {
-                content.fill(offset, block);
+        buffer.fill(0xa5)?;
+        if load.fill_random {
+            let content = Pattern::fresh();
+            for offset in (0..len).step_by(MIB as usize) {
+                buffer.store(
+                    offset,
+                    &content.bytes(offset, MIB.min(len - offset) as usize),
+                )?;
             }
-            buffer.store(offset, block)?;
         }
         if load.register && load.way.uses_library() {
             buffer = buffer.registered(engine)?;
