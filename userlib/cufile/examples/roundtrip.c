@@ -1,7 +1,8 @@
 /*
  * Copies a file through GPU memory, and prints the routes that its bytes took.
  *
- *   cc roundtrip.c -I/usr/local/cuda/include $(pkg-config --cflags --libs cufile) -lcuda -o roundtrip
+ *   cc roundtrip.c -o roundtrip -I/usr/local/cuda/include \
+ *      $(pkg-config --cflags --libs gpudio-cufile) -lcuda
  *   ./roundtrip SOURCE NEW_FILE
  */
 #include <fcntl.h>
