@@ -284,7 +284,7 @@ impl Report for Results {
             }
         }
         if self.verified && self.details {
-            page.line("Every byte that was read is correct.");
+            page.line("Every byte read is correct. Throughput and CPU include that check.");
         }
     }
 }
