@@ -14,6 +14,11 @@ from wording import comparison, duration, figure, headline, routes, spread
 from workloads import GROUPS, MIB, ROWS
 
 FIGURES = re.compile(r"(<!-- figures: .*? -->\n).*(<!-- end of figures -->)", re.DOTALL)
+KEY = """![Throughput of gpudio and NVIDIA's cuFile](performance.svg)
+
+Each figure is a median, ± half the range of its samples. Where a cell has two figures, ours comes
+first and that of NVIDIA's fastest set-up second. GB is 10⁹ bytes.
+"""
 
 
 def merge(paths: list[Path]) -> Json:
@@ -100,7 +105,7 @@ def _hardware(report: Json) -> str:
 
 
 def figures(report: Json) -> str:
-    sections = [_hardware(report)]
+    sections = [KEY, _hardware(report)]
     for group, title in GROUPS.items():
         if rows := [row for row in report["rows"] if row["group"] == group]:
             sections.append(f"## {title}\n\n{_table(rows)}")

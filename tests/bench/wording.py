@@ -47,9 +47,11 @@ def comparison(target: Json) -> str:
     if target["metric"] == "pinned_bytes":
         return f"{figure(value / MIB)} MiB pinned (at most {goal // MIB})"
     rival = RIVALS.get(target["against"], target["against"].removeprefix("row:"))
+    # Rounding must not make a miss look like the goal.
+    ratio = f"{value:.3f}" if figure(value) == figure(goal) else figure(value)
     if target["metric"] == "cpu_per_gb":
-        return f"{figure(value)}× the CPU of {rival} (at most {goal:g}×)"
-    return f"{figure(value)}× {rival} (goal {goal:g}×)"
+        return f"{ratio}× the CPU of {rival} (at most {goal:g}×)"
+    return f"{ratio}× {rival} (goal {goal:g}×)"
 
 
 def terminal_lines(row: Json) -> list[str]:
