@@ -208,7 +208,9 @@ def test_a_sweep_gives_a_table_and_a_chart(tmp_path):
 
 @pytest.mark.parametrize("route", ["auto", "staged", "mapped"])
 def test_explain_agrees_with_the_route_taken(data, tmp_path, route):
-    plan = report("explain", data, GPUDIO_ROUTE=route)["gpus"][0]
+    explained = report("explain", data, GPUDIO_ROUTE=route)
+    assert explained["cached"]
+    plan = explained["gpus"][0]
     taken = report("cp", data, tmp_path / "copy", GPUDIO_ROUTE=route)["stats"]
     assert plan["route"] == max(routes(taken, "read").items(), key=lambda item: item[1])[0]
     assert plan["reason"] in taken["reasons"] and plan["fix"]
@@ -248,6 +250,8 @@ def test_tune_saves_only_a_gain_and_keeps_the_file(tmp_path, settings):
     flags = ["--time", 3, "--size", "4M", "--save"]
     tuned = report("tune", tmp_path, *flags, CUDA_STANDIN_LATENCY_US="2000")
     assert all(each["before_bytes_per_second"] > 0 for each in tuned["comparisons"])
+    loads = [(each["cached"], each["io_size"]) for each in tuned["comparisons"]]
+    assert len(set(loads)) == len(loads)
     assert report("config")["mounts"] == [tuned["tuning"]] * tuned["improved"]
     assert "// mine" in settings.read_text() and os.listdir(tmp_path) == []
 

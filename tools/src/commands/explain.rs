@@ -63,6 +63,8 @@ struct Explained {
     file: Shown,
     direction: Direction,
     bytes: u64,
+    /// Whether a read would find the range in the page cache.
+    cached: bool,
     layers: Vec<Layer>,
     gpus: Vec<GpuVerdict>,
 }
@@ -131,6 +133,9 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     let gpus = gpu::chosen(&args.gpus)?;
     let library_file = Engine::from_env()?.adopt(file.try_clone()?)?;
 
+    let cached = library_file
+        .explain(&gpus[0], direction, bytes)
+        .is_ok_and(|plan| plan.cached);
     let judge = |gpu: &Gpu| {
         let (pieces, route, reason, obstacle) = match library_file.explain(gpu, direction, bytes) {
             Ok(plan) => (merged(&plan), Some(plan.route), plan.reason, plan.obstacle),
@@ -158,6 +163,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         file: shown(&args.file),
         direction,
         bytes,
+        cached,
         layers: layers(&host, mount.as_ref(), volume.as_ref(), &file, &gpus[0]),
         gpus: gpus.iter().map(judge).collect::<Result<_>>()?,
     })?;
@@ -232,10 +238,15 @@ fn paths(host: &Host, gpu: &Gpu, volume: &Block) -> Vec<DrivePath> {
 impl Report for Explained {
     fn render(&self, page: &mut Page) {
         page.heading(format_args!(
-            "A {} of {} of {}",
+            "A {} of {} of {}{}",
             self.direction,
             units::size(self.bytes),
-            self.file
+            self.file,
+            if self.cached {
+                ", which is in the page cache"
+            } else {
+                ""
+            }
         ));
         let mut table = Table::plain();
         for layer in &self.layers {

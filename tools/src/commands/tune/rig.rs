@@ -18,7 +18,7 @@ const PROBE: u64 = 8 * MIB;
 const BATCH: usize = 128;
 
 /// A kind of read.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Load {
     pub cached: bool,
     pub io_size: u64,

@@ -139,7 +139,9 @@ impl Search<'_> {
         let Some((threshold, telling)) = better_threshold(&ratios, current) else {
             return Ok(None);
         };
-        self.telling.push(load(telling));
+        if !Search::main_loads(rig).contains(&load(telling)) {
+            self.telling.push(load(telling));
+        }
         Ok(Some(threshold))
     }
 }
