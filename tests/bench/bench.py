@@ -23,7 +23,7 @@ from measure import CannotRun, Files, measure
 from results import Json, heading, summarise
 from wording import terminal_lines
 from workers import WORKER, Pool, WorkerError
-from workloads import GIB, GROUPS, ROWS, Job, Row, shrunk
+from workloads import GIB, GROUPS, ROWS, Job, Row, shortened, shrunk
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("rows", nargs="*", help=f"rows, patterns, 'all' or groups: {', '.join(GROUPS)} (main)")
     add("--list", action="store_true", help="name the chosen rows, and stop")
     add("--skip", action="append", default=[], metavar="ROWS", help="leave these out")
-    add("--quick", action="store_true", help="3 rounds in 50 s, instead of 7 in 135 s")
+    add("--quick", action="store_true", help="3 rounds in 50 s, not 7 in 135; shorter disk rows")
     add("--rounds", type=int, help="most samples of each contender in a row")
     add("--seconds", type=float, help="time to share among the rows; each gets at least one round")
     add("--alone", action="store_true", help="leave NVIDIA's library out")
@@ -67,6 +67,8 @@ def choose_rows(options: argparse.Namespace) -> list[Row]:
     # A row that is compared with another brings that one along.
     bases = [rival[4:] for row in rows for rival in row.rivals if rival.startswith("row:")]
     rows = matching([row.name for row in rows] + bases)
+    if options.quick:
+        rows = [shortened(row) for row in rows]
     return rows if options.shrink == 1 else [shrunk(row, options.shrink) for row in rows]
 
 
@@ -97,12 +99,12 @@ def make_folders(stack: ExitStack, parent: Path) -> tuple[Path, Path]:
 
 
 def cost(row: Row) -> float:
-    """Roughly how long a round takes, to share the time out."""
-    if row.job.api == "first" or row.file == "huge":
-        return 3
+    """Roughly the seconds of a round, to share the time out."""
+    if row.job.api == "first":
+        return 2
     if row.job.size < GIB // 4:
-        return 1
-    return 8 if row.on_disk else 3
+        return 0.7
+    return row.job.size / GIB * 4 if row.on_disk else 2.5
 
 
 def idle_cores(pool: Pool, process: Process) -> float | None:

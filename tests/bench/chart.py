@@ -51,7 +51,7 @@ def draw(report: Json) -> str:
     machine, version = report["machine"], (report["nvidia"] or {}).get("version", "")
     setting = f"{machine['gpu']}, {machine['cores']} cores, {machine['file_system']}"
     if not machine["module_loaded"] and not machine["nvidia_fs_loaded"]:
-        setting += "; both libraries without their kernel modules"
+        setting += "; no kernel modules"
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 10}" role="img"'
@@ -61,13 +61,18 @@ def draw(report: Json) -> str:
         _text(
             16, 26, "Between a file and GPU memory, in GB/s", 'font-size="17" font-weight="bold"'
         ),
-        _text(16, 46, f"{setting}. NVIDIA cuFile {version}.", 'font-size="12" fill="#555"'),
+        _text(
+            16,
+            46,
+            f"{setting}. cuFile {version}. Ratios: to its best.",
+            'font-size="12" fill="#555"',
+        ),
     ]
     for x, (name, colour) in zip([LEFT, LEFT + 80, LEFT + 250], SERIES, strict=True):
         parts += [_bar(x, 62, BAR, colour), _text(x + BAR + 5, 72, name, 'font-size="12"')]
     if link:
         x = math.floor(LEFT + link * scale)
-        parts.append(f'<path d="M{x} {TOP - 12}V{bottom}" stroke="#999" stroke-dasharray="4 4"/>')
+        parts.append(f'<path d="M{x} {TOP - 12}V{bottom}" stroke="#ccc" stroke-dasharray="4 4"/>')
         style = 'text-anchor="middle" font-size="12" fill="#555"'
         parts.append(_text(x, 72, f"pinned copy: {figure(link)}", style))
     for index, row in enumerate(rows):

@@ -83,7 +83,7 @@ def _warm_up(row: Row, job: Job) -> Job:
 def measure(
     pool: Pool, row: Row, contenders: list[Contender], path: Path, rounds: int, deadline: float
 ) -> Samples:
-    """Takes one round, then up to `rounds` for as long as they end before `deadline`."""
+    """Takes up to `rounds`, for as long as they end before `deadline`. Short rows get three."""
     samples = Samples()
     processes = [contender.process for contender in contenders]
     first_use = row.job.api == "first"
@@ -115,6 +115,6 @@ def measure(
             check_every = 16 if number and row.on_disk and row.job.size > MIB else 1
             job = replace(contender.job, seed=number + 1, check_every=check_every)
             samples.answers[contender.label] += attempt(contender, job)
-        if 2 * time.monotonic() - start > deadline:
+        if 2 * time.monotonic() - start > deadline and (number >= 2 or row.job.size >= 256 * MIB):
             break
     return samples

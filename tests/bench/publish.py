@@ -16,8 +16,9 @@ from workloads import GROUPS, MIB, ROWS
 FIGURES = re.compile(r"(<!-- figures: .*? -->\n).*(<!-- end of figures -->)", re.DOTALL)
 KEY = """![Throughput of gpudio and NVIDIA's cuFile](performance.svg)
 
-Each figure is a median, ± half the range of its samples. Where a cell has two figures, ours comes
-first and that of NVIDIA's fastest set-up second. GB is 10⁹ bytes.
+Each figure is a median, ± half the range of its samples; "(once)" marks a single sample. Where a
+cell has two figures, ours comes first and that of NVIDIA's fastest set-up second. Ratios are of
+speed, so more is better, unless they say CPU. GB is 10⁹ bytes.
 """
 
 
@@ -109,6 +110,9 @@ def figures(report: Json) -> str:
     for group, title in GROUPS.items():
         if rows := [row for row in report["rows"] if row["group"] == group]:
             sections.append(f"## {title}\n\n{_table(rows)}")
+    ran = {row["group"] for row in report["rows"]}
+    if missing := [f"`{group}`" for group in GROUPS if group not in ran]:
+        sections.append(f"These groups of rows were not run: {', '.join(missing)}.\n")
     return "\n".join(sections)
 
 

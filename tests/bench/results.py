@@ -19,7 +19,7 @@ def bytes_by_route(counters: Json, direction: str) -> dict[str, int]:
 def _summary(answers: list[Json]) -> Json:
     speeds = [answer["bytes"] / answer["seconds"] / 1e9 for answer in answers]
     summary: Json = {
-        "speed": median(speeds),  # GB/s
+        "speed": 1 / median(1 / speed for speed in speeds),  # GB/s, at the median time
         "speeds": speeds,
         "call_us": median(answer["seconds"] / answer["calls"] for answer in answers) * 1e6,
         "p99_us": median(answer["p99_seconds"] for answer in answers) * 1e6,
@@ -41,7 +41,7 @@ def best(results: Json, kind: str, metric: str = "speed") -> float | None:
     return (max if metric == "speed" else min)(values, default=None)
 
 
-def _verdict(target: Target, results: Json, earlier: list[Json]) -> Json:
+def verdict(target: Target, results: Json, earlier: list[Json]) -> Json:
     ours = best(results, "ours", target.metric)
     if target.against.startswith("row:"):
         base = next((row for row in earlier if f"row:{row['name']}" == target.against), {})
@@ -52,7 +52,9 @@ def _verdict(target: Target, results: Json, earlier: list[Json]) -> Json:
     if ours is not None and theirs:
         value = ours / theirs
         met = value >= target.goal if target.metric == "speed" else value <= target.goal
-    return {**vars(target), "value": value, "met": met}
+    defaults = results.get("nvidia", {}).get(target.metric) if target.against == "nvidia" else None
+    versus_defaults = ours / defaults if ours is not None and defaults else None
+    return {**vars(target), "value": value, "met": met, "versus_defaults": versus_defaults}
 
 
 def summarise(row: Row, contenders: list[Contender], samples: Samples, earlier: list[Json]) -> Json:
@@ -70,7 +72,7 @@ def summarise(row: Row, contenders: list[Contender], samples: Samples, earlier: 
     return {
         **heading(row),
         "results": results,
-        "targets": [_verdict(target, results, earlier) for target in row.targets],
+        "targets": [verdict(target, results, earlier) for target in row.targets],
     }
 
 

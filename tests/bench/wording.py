@@ -29,11 +29,11 @@ def headline(row: Json, result: Json) -> str:
 
 
 def spread(result: Json) -> str:
-    """Half the range of the samples, as a share of their median."""
-    speeds = result["speeds"]
-    if len(speeds) == 1:
+    """Half the range of the samples' times, as a share of their median."""
+    times = [1 / speed for speed in result["speeds"]]
+    if len(times) == 1:
         return "(once)"
-    return f"±{(max(speeds) - min(speeds)) / 2 / result['speed']:.0%}"
+    return f"±{(max(times) - min(times)) / 2 * result['speed']:.0%}"
 
 
 def routes(result: Json) -> str:
@@ -42,13 +42,15 @@ def routes(result: Json) -> str:
 
 
 def comparison(target: Json) -> str:
-    """For example "3.10× NVIDIA's best (goal 3×)"."""
+    """For example "3.10× NVIDIA's best, 4.20× its defaults (goal 3×)"."""
     value, goal = target["value"], target["goal"]
     if target["metric"] == "pinned_bytes":
         return f"{figure(value / MIB)} MiB pinned (at most {goal // MIB})"
     rival = RIVALS.get(target["against"], target["against"].removeprefix("row:"))
     # Rounding must not make a miss look like the goal.
     ratio = f"{value:.3f}" if figure(value) == figure(goal) else figure(value)
+    if target["versus_defaults"]:
+        rival += f", {figure(target['versus_defaults'])}× its defaults"
     if target["metric"] == "cpu_per_gb":
         return f"{ratio}× the CPU of {rival} (at most {goal:g}×)"
     return f"{ratio}× {rival} (goal {goal:g}×)"

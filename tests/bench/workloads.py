@@ -96,13 +96,14 @@ MAIN = [
     Row("write-1g", "1 GiB write to the page cache", WRITE, beats(1.5), file="new"),
     Row("cold-4k", "cold random 4 KiB",
         Job(4 * KIB, random=True, direct=True), beats(1), file="cold", latency=True),
-    Row("cold-1m", "cold random 1 MiB", Job(MIB, random=True, direct=True), beats(1), file="cold"),
+    Row("cold-1m", "cold random 1 MiB",
+        Job(MIB, random=True, direct=True, millis=300), beats(1), file="cold"),
     Row("cold-2g", "one cold 2 GiB read",
         Job(2 * GIB, direct=True, millis=0), beats(1, NEAR_DISK), file="cold"),
     Row("direct-write-4k", "O_DIRECT 4 KiB writes",
         Job(4 * KIB, write=True, direct=True), beats(1), file="new", latency=True),
     Row("direct-write-1m", "O_DIRECT 1 MiB writes",
-        Job(MIB, write=True, direct=True), beats(1), file="new"),
+        Job(MIB, write=True, direct=True, millis=300), beats(1), file="new"),
     Row("direct-write-2g", "one O_DIRECT 2 GiB write",
         Job(2 * GIB, write=True, direct=True, millis=0), beats(1, NEAR_DISK), file="new"),
 ]
@@ -167,6 +168,14 @@ GROUPS = {
     "four-cores": "Four cores allowed",
     "scale": "Ten times the sizes, and 10,000 handles",
 }
+
+
+def shortened(row: Row) -> Row:
+    """The row for a quick pass, which has no time to move 2 GiB through the disk."""
+    if not row.on_disk or row.file == "cached" or row.job.size != 2 * GIB:
+        return row
+    title = row.title.replace("2 GiB", "512 MiB")
+    return replace(row, title=title, job=replace(row.job, size=512 * MIB))
 
 
 def shrunk(row: Row, factor: int) -> Row:

@@ -124,19 +124,13 @@ def run_gds_tool(runner, name, arguments):
     return outcome
 
 
-def gdsio(runner, transfer, direction):
-    arguments = f"-w 4 -s 64M -i 1M -V -x {transfer} -I {int(direction == 'write')}"
-    outcome = run_gds_tool(runner, "gdsio", arguments)
-    assert f"IoType: {direction.upper()}" in outcome.output
-    assert outcome.counted(direction) >= 60 * MIB
-
-
-@pytest.mark.parametrize("direction", ["read", "write"])
 @pytest.mark.parametrize("transfer", [0, 5, 6], ids=["blocking", "stream", "batch"])
-def test_gdsio(runner, transfer, direction):
-    if direction == "read":
-        gdsio(runner, 0, "write")
-    gdsio(runner, transfer, direction)
+def test_gdsio(runner, transfer):
+    """Each mode reads what it wrote: batch mode checks for a pattern of its own."""
+    for number, direction in [(1, "write"), (0, "read")]:
+        outcome = run_gds_tool(runner, "gdsio", f"-w 4 -s 64M -i 1M -V -x {transfer} -I {number}")
+        assert f"IoType: {direction.upper()}" in outcome.output
+        assert outcome.counted(direction) >= 60 * MIB
 
 
 @pytest.mark.parametrize(
