@@ -51,7 +51,7 @@ pub(crate) struct Booking {
     pub limit: u64,
     pub window: Result<Weak<Window>, Reason>,
     pub courier: Courier,
-    _pinned: Option<Demand>,
+    pub pinned: Option<Demand>,
 }
 
 impl std::fmt::Debug for Booking {
@@ -273,7 +273,7 @@ impl Engine {
                 .unwrap_or(u64::MAX)
                 .min(end),
             window: window.map(|window| Arc::downgrade(&window)),
-            _pinned: pinned.transpose()?,
+            pinned: pinned.transpose()?,
             courier: entered.courier(lanes)?,
         })
     }

@@ -13,10 +13,11 @@ use super::claim::{Claim, Claims, Part};
 use super::pace::Pace;
 use super::pool::Started;
 use super::{Task, Tuning};
-use crate::cuda::{Context, Courier};
+use crate::cuda::Context;
 use crate::process::Process;
 use crate::routes::{self, WriteMapping};
 use crate::stats::Transfer;
+use crate::stream::Booking;
 use crate::sync::lock;
 use crate::sys::cpu::Node;
 use crate::{Direction, Engine, Error, Result, Route};
@@ -188,13 +189,9 @@ impl Job {
         let _ = catch_unwind(AssertUnwindSafe(|| (self.report)(index, result)));
     }
 
-    /// The courier of a stream request, which has a job to itself.
-    pub(crate) fn courier(&self) -> Option<&Courier> {
-        self.tasks[0]
-            .request
-            .booking
-            .as_ref()
-            .map(|booking| &booking.courier)
+    /// That of a stream request, which has a job to itself.
+    pub(crate) fn booking(&self) -> Option<&Booking> {
+        self.tasks[0].request.booking.as_deref()
     }
 
     pub(crate) fn pace(&self, route: Route) -> Pace {

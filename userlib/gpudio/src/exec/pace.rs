@@ -113,11 +113,19 @@ impl Pace {
                     )
                 }
                 (true, false) => pace(tuning.depth, SMALL_SLOT as u64, 1),
-                (false, _) => pace(
-                    tuning.depth.min(LARGE_DEPTH).max(tuning.threads),
-                    tuning.chunk,
-                    1,
-                ),
+                (false, _) => {
+                    // A few requests side by side finish sooner than one, unless they extend a file.
+                    let share = if first.direction == Direction::Read {
+                        total / 4
+                    } else {
+                        total
+                    };
+                    let bytes = share
+                        .next_power_of_two()
+                        .max(2 * SMALL_SLOT as u64)
+                        .min(tuning.chunk);
+                    pace(tuning.depth.min(LARGE_DEPTH).max(tuning.threads), bytes, 1)
+                }
             };
         }
         if first.direction == Direction::Write {

@@ -50,6 +50,8 @@ struct Memory {
     node: Option<u32>,
     /// The context whose streams it serves.
     for_streams: Option<u64>,
+    /// How many that context had before it.
+    serial: usize,
     /// The context that pinned it. The pin ends with that context.
     pinned_by: u64,
     ring: Option<Ring>,
@@ -72,6 +74,8 @@ pub(crate) struct Demand {
     pool: &'static PinnedPool,
     context: u64,
     blocks: usize,
+    /// The blocks that existed at its launch. To `compute-sanitizer`, later ones are out of bounds.
+    usable: usize,
 }
 
 impl State {
@@ -139,17 +143,6 @@ impl PinnedPool {
         }
     }
 
-    /// One of the blocks that a [`Demand`] has provided. Makes no CUDA call.
-    pub(crate) fn take_for_stream(&'static self, context: &Context) -> Block {
-        let mut state = lock(&self.state);
-        loop {
-            match state.take_idle(|memory| memory.for_streams == Some(context.id)) {
-                Some(memory) => return self.lend(memory),
-                None => state = self.await_return(state),
-            }
-        }
-    }
-
     /// Provides blocks for a stream request, beside those for the ones already queued: as many as
     /// the budget allows, and at least one.
     pub(crate) fn demand(
@@ -161,13 +154,15 @@ impl PinnedPool {
         const LEN: u64 = 2 * STREAM_SLOT as u64;
         let mut state = lock(&self.state);
         state.streams.entry(context.id).or_default().wanted += blocks;
-        let demand = Demand {
+        let mut demand = Demand {
             pool: self,
             context: context.id,
             blocks,
+            usable: 0,
         };
         loop {
             let StreamBlocks { made, wanted } = *state.streams.entry(context.id).or_default();
+            demand.usable = made;
             if made > 0
                 && (made >= wanted.min(MOST_STREAM_BLOCKS) || !state.has_room(0, LEN, budget))
             {
@@ -179,8 +174,9 @@ impl PinnedPool {
             state = lock(&self.state);
             match memory {
                 Ok(memory) => {
-                    state.streams.entry(context.id).or_default().made += 1;
-                    state.idle.push(memory);
+                    let made = &mut state.streams.entry(context.id).or_default().made;
+                    let serial = std::mem::replace(made, *made + 1);
+                    state.idle.push(Memory { serial, ..memory });
                     self.returned.notify_all();
                 }
                 Err(error) => {
@@ -233,9 +229,26 @@ fn allocate(context: &'static Context, len: usize, for_streams: Option<u64>) -> 
         seen_by_gpu,
         node,
         for_streams,
+        serial: 0,
         pinned_by: context.id,
         ring: None,
     })
+}
+
+impl Demand {
+    /// One of the blocks that it has provided. Makes no CUDA call.
+    pub(crate) fn take(&self) -> Block {
+        let suits = |memory: &Memory| {
+            memory.for_streams == Some(self.context) && memory.serial < self.usable
+        };
+        let mut state = lock(&self.pool.state);
+        loop {
+            match state.take_idle(suits) {
+                Some(memory) => return self.pool.lend(memory),
+                None => state = self.pool.await_return(state),
+            }
+        }
+    }
 }
 
 impl Block {

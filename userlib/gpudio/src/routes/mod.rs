@@ -24,12 +24,12 @@ pub(crate) fn run(route: Route, job: &Arc<Job>) -> Result<()> {
         return host::run(job);
     }
     let context = job.context.ok_or(Error::Internal)?;
-    if let Some(courier) = job.courier() {
+    if let Some(booking) = job.booking() {
         return run_with(
             route,
             job,
             context,
-            &Copier::Courier(courier, Default::default()),
+            &Copier::Courier(&booking.courier, Default::default()),
         );
     }
     let entered = context.enter()?;

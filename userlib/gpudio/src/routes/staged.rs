@@ -115,10 +115,9 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
         job.tuning.chunk as usize
     };
     let budget = job.engine.settings().max_pinned;
-    let pool = &Process::get().pinned;
-    let block = match copier {
-        Copier::Driver(..) => pool.take(context, slot_len, budget)?,
-        Copier::Courier(..) => pool.take_for_stream(context),
+    let block = match job.booking().and_then(|booking| booking.pinned.as_ref()) {
+        Some(provided) => provided.take(),
+        None => Process::get().pinned.take(context, slot_len, budget)?,
     };
     let mut lane = Lane { job, copier, block };
     let room = pace.bytes.min(lane.block.slot_len() as u64);
