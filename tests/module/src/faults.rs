@@ -1,7 +1,4 @@
 //! Things that go wrong with I/O in flight.
-//!
-//! A suspended device-mapper volume holds the requests, so the fault is sure to meet them. They
-//! then drain through a throttled disk, so that DMA is still landing while the module waits.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,77 +7,12 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
+use crate::rig::scene::*;
 use crate::rig::*;
 
-const COUNT: u64 = 64;
-const SIZE: u64 = 16 * KIB;
-const TOTAL: u64 = COUNT * SIZE;
 /// Where the disk `bad` fails.
 const BAD_READ: u64 = 100 * MIB;
 const BAD_WRITE: u64 = 200 * MIB;
-
-struct Scene {
-    file: File,
-    data: Vec<u8>,
-    mapper: Mapper,
-    rig: Rig,
-}
-
-impl Scene {
-    fn new() -> Self {
-        let (rig, mapper) = (Rig::new(), Mapper::linear(&disk("slow")));
-        rig.enable(mapper.node, "lvm");
-        let (file, data) = (open(mapper.node), noise(TOTAL));
-        store(&file, 0, &data);
-        Self {
-            file,
-            data,
-            mapper,
-            rig,
-        }
-    }
-
-    fn start_reads(&self) -> Region {
-        let buffer = self.rig.buffer(0, TOTAL);
-        self.mapper.hold();
-        self.rig.submit_all(Read, &self.file, &buffer, SIZE);
-        assert_eq!(in_flight(), COUNT);
-        buffer
-    }
-
-    /// Checks that all the data has landed, and that nothing lands later.
-    fn check_quiet(&self) {
-        assert!(self.rig.gpu.get(0, TOTAL) == self.data);
-        self.rig.gpu.put(0, &guard(TOTAL));
-        eventually("the disk is idle", || in_flight() == 0);
-        assert!(self.rig.gpu.get(0, TOTAL) == guard(TOTAL));
-        assert_eq!(self.rig.gpu_state().registered_bytes, 0);
-    }
-
-    /// Checks that the module unloads, loads and works.
-    fn finish(self) {
-        drop(self);
-        check_recovery();
-    }
-}
-
-fn check_recovery() {
-    reload_module();
-    let (rig, node) = (Rig::new(), disk("a"));
-    rig.enable(&node, "");
-    rig.check_both_ways(&open(node), 0, 64 * KIB);
-}
-
-/// Checks that `action` waits until `release` has run.
-fn check_waits(action: impl FnOnce() + Send, release: impl FnOnce()) {
-    thread::scope(|scope| {
-        let waiter = scope.spawn(action);
-        thread::sleep(Duration::from_millis(150));
-        let waited = !waiter.is_finished();
-        release();
-        assert!(waited);
-    });
-}
 
 #[test]
 #[ignore = "needs the lab"]
@@ -442,22 +374,6 @@ fn a_write_to_a_frozen_file_system_does_not_hold_the_gpu() {
             rig.gpu.decode_memory(false);
         },
     );
-}
-
-/// Fails each step of `attempt` in turn, until it has none left. Returns how many it has.
-pub fn fail_each_step(mut attempt: impl FnMut() -> bool, mut check: impl FnMut()) -> u64 {
-    for step in 1.. {
-        control("fail_step", &step.to_string()).unwrap();
-        let succeeded = attempt();
-        let unused = read_number(&format!("{}/fail_step", sysfs::ROOT));
-        control("fail_step", "0").unwrap();
-        assert_eq!(succeeded, unused != 0, "step {step}");
-        if succeeded {
-            return step - 1;
-        }
-        check();
-    }
-    unreachable!()
 }
 
 #[test]

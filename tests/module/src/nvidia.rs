@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 
-use crate::faults::fail_each_step;
+use crate::rig::scene::fail_each_step;
 use crate::rig::*;
 
 const RUN: u64 = 64 * KIB;

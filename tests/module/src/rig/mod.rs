@@ -1,6 +1,7 @@
 //! What every test starts from: an open module with no pair enabled, a GPU, and buffers in it.
 
 pub mod gpu;
+pub mod scene;
 mod storage;
 
 use std::fs::{self, File};
