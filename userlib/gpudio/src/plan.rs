@@ -157,6 +157,7 @@ impl Plan<'_> {
         };
         let body_start = (facts.file_offset.next_multiple_of(terms.block)).min(whole_blocks_end);
         let body_end = round_down(whole_blocks_end).max(body_start);
+        let (body_start, body_end) = self.within_window(terms, body_start, body_end);
         let obstacle = self.obstacle_to_direct(terms, body_start, body_end);
 
         match (facts.direction, obstacle) {
@@ -178,6 +179,23 @@ impl Plan<'_> {
             }
         }
         self.add(end, Route::Staged, Some(Reason::EndOfFile));
+    }
+
+    /// Drops the blocks in a buffer's partial first and last pages, which cannot be exported, so
+    /// that they do not cost the rest its direct route.
+    fn within_window(&self, terms: Terms, start: u64, end: u64) -> (u64, u64) {
+        let facts = self.facts;
+        let Ok((low, high)) = facts.window else {
+            return (start, end);
+        };
+        let address = facts.address + start.saturating_sub(facts.file_offset);
+        let blocks = |bytes: u64| bytes.next_multiple_of(terms.block);
+        let before = blocks(low.saturating_sub(address));
+        let after = blocks((address + (end - start)).saturating_sub(high));
+        match before + after < end - start && address % terms.memory == 0 {
+            true => (start + before, end - after),
+            false => (start, end),
+        }
     }
 
     fn obstacle_to_direct(&self, terms: Terms, start: u64, end: u64) -> Option<Reason> {

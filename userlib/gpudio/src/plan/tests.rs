@@ -52,6 +52,19 @@ fn edges_of_reads_are_relayed_and_those_of_writes_staged() {
 }
 
 #[test]
+fn partial_pages_at_a_buffers_ends_leave_the_rest_direct() {
+    let mut facts = facts(Direction::Read, 512, MIB + 512);
+    facts.peer = Ok(Terms {
+        block: 512,
+        memory: 4,
+    });
+    facts.window = Ok((BASE + 4096, BASE + MIB));
+    let edge = |len| (len, Relay, Some(UnalignedEdge));
+    let expected = [edge(3584), (MIB - 4096, Direct, None), edge(1024)];
+    assert_eq!(shape(&facts), expected);
+}
+
+#[test]
 fn the_last_partial_block_is_staged_even_with_compat_mode_off() {
     let mut facts = facts(Direction::Read, 0, 10_000);
     facts.file_size = Some(10_000);
