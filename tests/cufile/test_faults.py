@@ -162,3 +162,19 @@ def test_io_works_when_no_thread_can_be_started(rig):
     host.clear()
     assert batched(rig, "Read", handle, host) == len(data)
     host.holds(data)
+
+
+def test_a_stream_request_fails_rather_than_hangs_when_no_thread_can_be_started(rig):
+    rig.needs_standin()
+    handle, buffer, stream = rig.handle(noise(MIB)), rig.buffer(MIB), rig.stream()
+    # The driver starts its own threads on first use.
+    with rig.held(stream):
+        pass
+    rig.cuda.synchronize(stream)
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+    read = rig.lib.enqueue("ReadAsync", handle, buffer.address, stream, MIB)
+    rig.cuda.synchronize(stream)
+    assert read.result < 0 and read.result != read.UNSET
+    buffer.holds(b"")

@@ -20,6 +20,8 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct Process {
     pub contexts: cuda::Contexts,
     pub workers: Pool,
+    /// Apart from the workers, all of which may be in a CUDA call that waits for the stream.
+    pub stream_turns: Pool,
     pub pinned: PinnedPool,
 
     pub private_table: PrivateTable,

@@ -77,7 +77,11 @@ extern "C" fn stream_arrived(turn: *mut c_void) {
         // The driver runs host functions one at a time, so this one must not wait for storage.
         let for_worker = Arc::clone(&turn);
         let work = Box::new(move || take_turn(&for_worker, Ok(())));
-        if Process::get().workers.run(work, Duration::ZERO).is_err() {
+        if Process::get()
+            .stream_turns
+            .run(work, Duration::ZERO)
+            .is_err()
+        {
             take_turn(&turn, Err(Error::errno(libc::EAGAIN)));
         }
     }));
@@ -213,14 +217,17 @@ impl Engine {
             }
             return Ok(());
         }
-        let booking = Arc::new(self.book(entered, allocation, &op)?);
+        let booking = Arc::new(op.file.0.engine.book(entered, allocation, &op)?);
         // The request must not start before it is known whether a courier is coming.
         let launched = Arc::<Mailbox<Result<()>>>::default();
         let (booked, launch) = (Arc::clone(&booking), Arc::clone(&launched));
         let request = move |may_run: Result<()>| match launch.take(Duration::ZERO) {
             // SAFETY: the stream has arrived, and `enqueue`'s caller vouches for the buffer.
             Ok(()) => unsafe {
-                booked.courier.await_start();
+                // A refusal comes from the host function itself, which the courier is queued behind.
+                if may_run.is_ok() {
+                    booked.courier.await_start();
+                }
                 op.run(may_run, Some(&booked));
             },
             Err(_) => booked.courier.dismiss(),
@@ -238,6 +245,7 @@ impl Engine {
         Ok(queued?)
     }
 
+    /// `self` is the file's engine: a window means nothing to another.
     fn book<Resolve, Done>(
         &self,
         entered: &Entered,

@@ -13,7 +13,7 @@ use crate::sync::{lock, wait};
 /// The size of a relay buffer, unless the cap is smaller.
 pub(crate) const RELAY_LEN: u64 = 4 << 20;
 const SMALLEST: u64 = 64 << 10;
-/// A stream request cannot wait for ever: a buffer's holder may be stuck behind its stream.
+/// A buffer's holder that makes no progress for this long may be stuck behind the waiter's stream.
 const STREAM_PATIENCE: Duration = Duration::from_secs(5);
 
 type Shelves<'a> = MutexGuard<'a, HashMap<u64, Shelf>>;
@@ -28,6 +28,8 @@ pub(crate) struct RelayPool {
 struct Shelf {
     idle: Vec<Relay>,
     made: u64,
+    /// Grows while the holders are getting on.
+    progress: u64,
     /// One is made at a time, so that a GPU which refuses is asked once.
     making: bool,
     /// Why the last attempt to make one failed.
@@ -102,13 +104,18 @@ impl RelayPool {
             let shelf = shelves.entry(context.id).or_default();
             shelf.idle.is_empty() && (shelf.made > 0 || shelf.making)
         };
-        let waited =
-            self.returned
-                .wait_timeout_while(lock(&self.shelves), STREAM_PATIENCE, all_lent);
-        let mut shelves = waited.unwrap_or_else(PoisonError::into_inner).0;
-        let shelf = shelves.entry(context.id).or_default();
-        let relay = shelf.idle.pop().ok_or(shelf.shortage())?;
-        Ok(self.lend(context, relay))
+        let mut shelves = lock(&self.shelves);
+        loop {
+            let progress = shelves.entry(context.id).or_default().progress;
+            let waited = (self.returned).wait_timeout_while(shelves, STREAM_PATIENCE, all_lent);
+            shelves = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let shelf = shelves.entry(context.id).or_default();
+            match shelf.idle.pop() {
+                Some(relay) => return Ok(self.lend(context, relay)),
+                None if shelf.progress == progress => return Err(shelf.shortage()),
+                None => {}
+            }
+        }
     }
 
     fn grow<'a>(
@@ -165,6 +172,11 @@ fn make(link: &Link, entered: &Entered, len: u64) -> Result<Relay, Reason> {
 impl Lent<'_> {
     pub(crate) fn window(&self) -> &Arc<Window> {
         &self.window
+    }
+
+    pub(crate) fn note_progress(&self) {
+        let mut shelves = lock(&self.pool.shelves);
+        shelves.entry(self.context).or_default().progress += 1;
     }
 }
 

@@ -50,6 +50,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
             return Ok(());
         }
         job.recruit(Route::Relay);
+        buffer.note_progress();
         let mut free = window.start;
         let placed = claims.into_iter().map(|claim| {
             let (offset, block, spacing) = (
@@ -70,6 +71,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
         });
         let mut dmas: Vec<_> = placed.collect();
         if job.direction == Direction::Write {
+            dmas = dmas.into_iter().filter_map(unless_freed).collect();
             let gathered = dmas.iter().try_for_each(|dma| {
                 // SAFETY: the request's maker vouches for its memory, and we drain below.
                 unsafe { copier.copy_on_device(dma.address, dma.claim.address(), dma.len) }
@@ -88,8 +90,12 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
             |dma, moved| {
                 let skew = dma.claim.file_offset() - dma.file_offset;
                 let len = moved.len.saturating_sub(skew).min(dma.claim.len());
-                let mut queued = (dma.claim.task().check_buffer())
-                    .and_then(|()| make_whole(job.direction, copier, &dma, &moved));
+                // A write holds its file's gate here, so it must not call CUDA.
+                let mut queued = match job.direction {
+                    Direction::Read => dma.claim.task().check_buffer(),
+                    Direction::Write => Ok(()),
+                }
+                .and_then(|()| make_whole(job.direction, copier, &dma, &moved));
                 if job.direction == Direction::Read && len > 0 && queued.is_ok() {
                     // SAFETY: as above.
                     let copy = unsafe {
@@ -108,6 +114,16 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>
                 moved,
                 queued.and(drained.clone().map_err(Into::into)),
             );
+        }
+    }
+}
+
+fn unless_freed(dma: Dma<'_>) -> Option<Dma<'_>> {
+    match dma.claim.task().check_buffer() {
+        Ok(()) => Some(dma),
+        Err(error) => {
+            dma.claim.settle(Err(error));
+            None
         }
     }
 }
