@@ -90,6 +90,13 @@ def test_a_read_is_short_only_at_the_end_and_touches_nothing_past_it(rig, kind, 
             buffer.holds(data[at:])
 
 
+def test_a_long_cached_read_arrives_whole_in_its_double_pieces(rig):
+    rig.env(GPUDIO_THREADS=8)
+    data, buffer = noise(257 * MIB + 5), rig.buffer(257 * MIB + 9)
+    assert rig.lib.Read(rig.handle(data), buffer.address, len(data), 3, 1) == len(data) - 3
+    buffer.holds(data[3:], 1)
+
+
 def test_a_read_of_more_than_2_gib_is_whole(rig):
     if os.environ.get("TEST_LARGE") != "1":
         pytest.skip("takes 5 GiB of memory; set TEST_LARGE=1")

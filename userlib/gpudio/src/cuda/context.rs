@@ -6,10 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, RwLock};
 use std::time::Duration;
 
+use super::conveyor::Conveyor;
 use super::courier::Depot;
 use super::driver::{Driver, Error, Handle};
 use super::shared_copies::SharedCopies;
 use super::{Event, Gpu, RawStream, Stream};
+use crate::Direction;
 use crate::sync::{self, lock};
 use crate::sys::cpu::Node;
 
@@ -112,6 +114,9 @@ pub(crate) struct Context {
     pub pins_page_cache: AtomicBool,
     idle_channels: Mutex<Vec<Channel>>,
     pub(super) shared_copies: SharedCopies,
+    pub uploads: Conveyor,
+
+    pub downloads: Conveyor,
     pub(super) depot: Depot,
 }
 
@@ -135,6 +140,9 @@ impl Context {
             pins_page_cache: AtomicBool::new(true),
             idle_channels: Mutex::default(),
             shared_copies: SharedCopies::default(),
+            uploads: Conveyor::new(Direction::Read),
+
+            downloads: Conveyor::new(Direction::Write),
             depot: Depot::default(),
         })
     }
@@ -180,10 +188,10 @@ impl Drop for Current {
     }
 }
 
-/// A stream of ours, with an event for each half of a double buffer.
+/// A stream of ours, with an event to wait on.
 pub(crate) struct Channel {
     pub stream: Stream,
-    pub events: [Event; 2],
+    pub event: Event,
 }
 
 /// Proof that a context is current on this thread.
@@ -203,14 +211,18 @@ impl Entered {
     }
 
     fn new_channel(&self) -> Result<Channel, Error> {
-        // Some copies run as kernels, which should not queue behind the caller's.
+        Ok(Channel {
+            stream: self.urgent_stream()?,
+            event: Event::new(self)?,
+        })
+    }
+
+    /// Some copies run as kernels, which should not queue behind the caller's.
+    pub(super) fn urgent_stream(&self) -> Result<Stream, Error> {
         let mut highest = 0;
         // SAFETY: the pointers are to a temporary and a local.
         unsafe { (self.context.driver).cuCtxGetStreamPriorityRange(&mut 0, &mut highest) }?;
-        Ok(Channel {
-            stream: Stream::new(self, highest)?,
-            events: [Event::new(self)?, Event::new(self)?],
-        })
+        Stream::new(self, highest)
     }
 
     /// Pins host memory for every context, and returns the address at which the GPU sees it.

@@ -5,10 +5,12 @@
 
 mod buffer;
 mod context;
+mod conveyor;
 mod courier;
 mod driver;
 mod gpu;
 mod pointer;
+
 mod shared_copies;
 mod stream;
 
@@ -18,6 +20,7 @@ pub use gpu::Gpu;
 pub use stream::{Event, RawStream, Stream};
 
 pub(crate) use context::{Channel, Context, Contexts, Entered};
+pub(crate) use conveyor::{Conveyor, Receipt};
 pub(crate) use courier::{Courier, Ticket};
 pub(crate) use driver::{NOT_SUPPORTED, forget_after_fork};
 pub(crate) use pointer::{Allocation, Mapping, mappings};

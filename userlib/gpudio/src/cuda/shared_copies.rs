@@ -1,7 +1,8 @@
 //! Lets small copies from many threads share one call and one wait.
 //!
-//! The driver serialises its calls, so threads that each copy and wait mostly wait for each other.
-//! Here a few threads lead at a time. One that finds no lead free leaves its copy for the next.
+//! A few threads lead at a time, each on its own stream. One that finds no lead free leaves its
+//! copy for the next. Small copies are bound by latency, so this carries twice as many as the
+//! conveyor's one stream would.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,7 +13,9 @@ use crate::Direction;
 use crate::sync::{Mailbox, SPIN, lock};
 
 /// Enough that one group is on the link while the next is being queued.
-const LEADERS: usize = 4;
+const LEADERS: usize = 6;
+/// With this many at once, the link is the limit.
+const CROWD: usize = 4;
 
 #[derive(Default)]
 pub(super) struct SharedCopies(Mutex<Line>);
@@ -35,6 +38,10 @@ enum Word {
 }
 
 impl Context {
+    pub(crate) fn uploads_are_crowded(&self) -> bool {
+        lock(&self.shared_copies.0).leaders >= CROWD
+    }
+
     /// Copies to the device, and waits.
     ///
     /// # Safety
@@ -81,12 +88,12 @@ impl Context {
     /// All ranges must be valid.
     unsafe fn upload_together(&'static self, copies: &[Copy]) -> Result<(), Error> {
         let entered = self.enter()?;
-        entered.with_channel(|Channel { stream, events }| {
+        entered.with_channel(|Channel { stream, event }| {
             // SAFETY: the caller vouches for the ranges, and we wait for the copies either way.
             unsafe { stream.copy(&entered, Direction::Read, copies) }
                 // Polling an event answers half a microsecond sooner than synchronising.
-                .and_then(|()| events[0].mark(&entered, stream))
-                .and_then(|()| events[0].wait(&entered, SPIN))
+                .and_then(|()| event.mark(&entered, stream))
+                .and_then(|()| event.wait(&entered, SPIN))
                 .inspect_err(|_| drop(stream.drain(&entered)))
         })?
     }

@@ -301,7 +301,7 @@ impl Event {
         self.wait(&self.context.enter()?, crate::sync::SPIN)
     }
 
-    fn is_reached(&self, entered: &Entered) -> Result<bool, Error> {
+    pub(super) fn is_reached(&self, entered: &Entered) -> Result<bool, Error> {
         // SAFETY: the event is live.
         match unsafe { entered.context.driver.cuEventQuery(self.handle) } {
             Err(error) if error.code() == NOT_READY => Ok(false),

@@ -89,7 +89,7 @@ impl Job {
             direction: first.request.direction,
             context: first.context,
             tuning: file.tuning,
-            host_pace: Pace::of_host_io(&tasks, &file.tuning, write_mapping.is_wanted()),
+            host_pace: Pace::of_host_io(&tasks, &file.tuning, write_mapping.writers()),
             write_mapping,
             queues: Mutex::new(queues),
             threads: AtomicUsize::new(1),

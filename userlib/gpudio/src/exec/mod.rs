@@ -9,7 +9,7 @@ mod task;
 
 pub(crate) use claim::{Claim, Claims};
 pub(crate) use job::{Job, Report};
-pub(crate) use pace::Tuning;
+pub(crate) use pace::{LONG_READ, Tuning};
 pub(crate) use pinned::{Block, Demand, PinnedPool, Reservation, SMALL_SLOT, STREAM_SLOT};
 pub(crate) use pool::{Pool, Work};
 pub(crate) use task::Task;

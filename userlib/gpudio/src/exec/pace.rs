@@ -7,19 +7,22 @@ use crate::file::Access;
 use crate::plan::Policy;
 use crate::settings::{MountTuning, Prefer};
 use crate::sync::SPIN;
-use crate::sys::io::Ring;
+use crate::sys::{cache, io::Ring};
 use crate::{Direction, Engine, Route};
 
 /// More threads add nothing: these already fill a PCIe 5 link.
 const MOST_AUTOMATIC_THREADS: usize = 16;
 /// With fewer threads, `staged` is slower than `mapped` even on small folios.
 const THREADS_TO_BEAT_MAPPED: usize = 4;
-/// Page faults on one file stop scaling here.
-const MAPPING_WRITERS: usize = 8;
 /// Large requests in flight that keep an array busy.
 const LARGE_DEPTH: usize = 32;
 /// A system call takes about as long as copying this many bytes.
 const CALL_COST: u64 = 12 << 10;
+/// A cached read of more keeps the link busy for long enough that its start does not count.
+pub(crate) const LONG_READ: u64 = 256 << 20;
+/// With less data or fewer threads, demoting takes longer than the copies gain.
+const LEAST_TO_DEMOTE: u64 = 1 << 20;
+const THREADS_TO_DEMOTE: usize = 8;
 
 /// The settings as they apply to one file.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +32,8 @@ pub(crate) struct Tuning {
     pub depth: usize,
     /// How long threads spin for work or for each other.
     pub spin: Duration,
+    /// Whether there is CPU time for [`cache::demote`].
+    pub demotes: bool,
     pub policy: Policy,
 }
 
@@ -58,6 +63,7 @@ impl Tuning {
             } else {
                 SPIN
             },
+            demotes: !low_cpu && threads.min(cpus) >= THREADS_TO_DEMOTE && cache::can_demote(),
             policy: Policy {
                 forced: settings.route,
                 allow_compat: settings.allow_compat_mode || settings.force_compat_mode,
@@ -83,11 +89,13 @@ pub(crate) struct Pace {
     pub bytes: u64,
     /// The most parts in one claim.
     pub parts: usize,
+    /// Whether data is to leave the reading core's cache before it is copied.
+    pub demotes: bool,
 }
 
 impl Pace {
     /// For `staged` and `host`. The tasks have one direction, and for writes one file.
-    pub(super) fn of_host_io(tasks: &[Task], tuning: &Tuning, writes_by_mapping: bool) -> Pace {
+    pub(super) fn of_host_io(tasks: &[Task], tuning: &Tuning, writers: usize) -> Pace {
         let first = &tasks[0].request;
         let total: u64 = tasks.iter().map(|task| task.len()).sum();
         let small = total / (tasks.len() as u64) < SMALL_SLOT as u64;
@@ -95,6 +103,7 @@ impl Pace {
             width,
             bytes,
             parts,
+            demotes: false,
         };
 
         if tasks.iter().any(|task| task.waits) {
@@ -129,26 +138,27 @@ impl Pace {
             };
         }
         if first.direction == Direction::Write {
-            // Buffered writes to one file take turns on its lock, so more threads only burn CPU.
-            let width = if writes_by_mapping {
-                tuning.threads.min(MAPPING_WRITERS)
-            } else {
-                1
-            };
+            let width = writers.min(tuning.threads);
             let bytes = (total / 4)
                 .next_multiple_of(SMALL_SLOT as u64)
                 .max(SMALL_SLOT as u64);
             return pace(width, bytes.min(tuning.chunk), Ring::DEPTH);
         }
-        // Two claims for each thread, so that one's copy overlaps the other's read.
+        // Several claims for each thread, so that one's copy overlaps the next one's read.
         let cost = total + CALL_COST * (tasks.len() as u64 - 1);
-        let share = (cost / (2 * tuning.threads as u64)).next_power_of_two();
-        let bytes = share.max(SMALL_SLOT as u64).min(tuning.chunk);
-        pace(
-            tuning.threads,
-            bytes,
-            (2 * bytes / CALL_COST).max(1) as usize,
-        )
+        let share = (cost / (4 * tuning.threads as u64)).next_power_of_two();
+        // A double chunk pushes the one before out of the core's cache, at no cost.
+        let long = total > LONG_READ;
+        let most = if long { 2 * tuning.chunk } else { tuning.chunk };
+        let bytes = share.max(SMALL_SLOT as u64).min(most);
+        Pace {
+            demotes: tuning.demotes && !long && total >= LEAST_TO_DEMOTE,
+            ..pace(
+                tuning.threads,
+                bytes,
+                (2 * bytes / CALL_COST).max(1) as usize,
+            )
+        }
     }
 
     /// For the other routes, which cut their own claims.
@@ -156,7 +166,7 @@ impl Pace {
         let (width, bytes) = match route {
             Route::Direct => (1, u64::MAX),
             Route::Relay => (8, crate::peer::RELAY_LEN),
-            Route::Mapped => (tuning.threads.clamp(2, 3), 32 << 20),
+            Route::Mapped => (2, 64 << 20),
             _ => return None,
         };
         let parts = tuning.depth;
@@ -164,6 +174,7 @@ impl Pace {
             width,
             bytes,
             parts,
+            demotes: false,
         })
     }
 }

@@ -53,7 +53,7 @@ fn await_lull(entered: &Entered) -> Result<()> {
 
 pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Result<()> {
     let budget = job.engine.settings().max_pinned;
-    let step = job.pace(Route::Mapped).bytes.min(budget / 8);
+    let step = job.pace(Route::Mapped).bytes.min(budget / 4);
     while let Some(claim) = job.claim(Route::Mapped, step, 1, |_| page_size()).pop() {
         job.recruit(Route::Mapped);
         let pinned = match pin(&claim, entered, budget) {
@@ -72,13 +72,13 @@ pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Resul
             device: claim.address(),
             len: claim.len() as usize,
         };
-        let Channel { stream, events } = channel;
+        let Channel { stream, event } = channel;
         // SAFETY: the range stays pinned, and the claim unsettled, until the copy has ended.
         let queue = || unsafe { stream.copy(entered, Direction::Read, &[copy]) };
         let copy = || {
             queue()
-                .and_then(|()| events[0].mark(entered, stream))
-                .and_then(|()| events[0].wait(entered, Duration::ZERO))
+                .and_then(|()| event.mark(entered, stream))
+                .and_then(|()| event.wait(entered, Duration::ZERO))
                 .inspect_err(|_| drop(stream.drain(entered)))
         };
         let copied = claim.task().check_buffer().and_then(|()| Ok(copy()?));

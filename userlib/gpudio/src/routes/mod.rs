@@ -1,5 +1,6 @@
 //! The routes. Each works off its queue of a job, on every thread that has joined the job.
 
+mod carrier;
 mod copier;
 mod direct;
 mod host;
@@ -10,10 +11,10 @@ mod write_mapping;
 
 use std::sync::Arc;
 
+use self::carrier::Carrier;
 use self::copier::Copier;
-use crate::cuda::Context;
 use crate::exec::Job;
-use crate::{Error, Result, Route};
+use crate::{Direction, Error, Result, Route};
 
 pub(crate) use staged::{SMALL_READ, read_small};
 pub(crate) use write_mapping::WriteMapping;
@@ -24,30 +25,27 @@ pub(crate) fn run(route: Route, job: &Arc<Job>) -> Result<()> {
         return host::run(job);
     }
     let context = job.context.ok_or(Error::Internal)?;
-    if let Some(booking) = job.booking() {
-        return run_with(
-            route,
-            job,
-            context,
-            &Copier::Courier(&booking.courier, Default::default()),
-        );
+    let run_peer = |copier: &Copier<'_>| match route {
+        Route::Direct => direct::run(job, copier),
+        Route::Relay => relay::run(job, context, copier),
+        _ => Err(Error::Internal),
+    };
+    if let Some(courier) = job.booking().map(|booking| &booking.courier) {
+        return match route {
+            Route::Staged => staged::run(job, context, Carrier::Courier(courier, job.direction)),
+            _ => run_peer(&Copier::Courier(courier, Default::default())),
+        };
     }
     let entered = context.enter()?;
-    entered
-        .with_channel(|channel| run_with(route, job, context, &Copier::Driver(&entered, channel)))?
-}
-
-fn run_with(
-    route: Route,
-    job: &Arc<Job>,
-    context: &'static Context,
-    copier: &Copier<'_>,
-) -> Result<()> {
-    match (route, copier) {
-        (Route::Direct, _) => direct::run(job, copier),
-        (Route::Relay, _) => relay::run(job, context, copier),
-        (Route::Mapped, Copier::Driver(entered, channel)) => mapped::run(job, entered, channel),
-        (Route::Staged, _) => staged::run(job, context, copier),
-        _ => Err(Error::Internal),
+    match route {
+        Route::Staged => {
+            let conveyor = match job.direction {
+                Direction::Read => &context.uploads,
+                Direction::Write => &context.downloads,
+            };
+            staged::run(job, context, Carrier::Conveyor(conveyor, &entered))
+        }
+        Route::Mapped => entered.with_channel(|channel| mapped::run(job, &entered, channel))?,
+        _ => entered.with_channel(|one| run_peer(&Copier::Driver(&entered, &one.stream)))?,
     }
 }

@@ -6,16 +6,19 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Copier;
-use crate::cuda::{self, Context, Copy};
-use crate::exec::{Block, Claim, Claims, Job, SMALL_SLOT, Task};
+use super::carrier::{Carrier, Underway};
+use crate::cuda::{Context, Copy};
+use crate::exec::{Block, Claim, Claims, Job, LONG_READ, SMALL_SLOT, Task};
 use crate::file::Access;
 use crate::process::Process;
+use crate::sys::cache;
 use crate::sys::io::{Ring, Span, read_without_waiting};
 use crate::{Direction, Result, Route};
 
 /// The largest read that [`read_small`] takes: its whole blocks fit in two small slots.
 pub(crate) const SMALL_READ: u64 = SMALL_SLOT as u64;
+/// Up to here a copy takes as long whatever its size.
+const SMALL_COPY: usize = 16 << 10;
 
 /// A claim's place in a slot: whole blocks of the file, and the claim's bytes among them.
 struct Placed<'a> {
@@ -37,11 +40,7 @@ impl Placed<'_> {
     }
 }
 
-#[derive(Default)]
-struct Slot<'a> {
-    placed: SmallVec<[Placed<'a>; 2]>,
-    failure: Option<cuda::Error>,
-}
+type Slot<'a> = SmallVec<[Placed<'a>; 2]>;
 
 /// Data lies in a slot as it lies in the file's blocks, which is what `O_DIRECT` needs.
 fn block_len(task: &Task) -> u64 {
@@ -74,7 +73,7 @@ fn place(claims: Claims<'_>, mut free: u64) -> Slot<'_> {
         let block = block_len(claim.task());
         let (span, skew) = lay_out(claim.task(), claim.file_offset(), claim.len(), free);
         free += (claim.file_offset() % block + claim.len()).next_multiple_of(block);
-        slot.placed.push(Placed {
+        slot.push(Placed {
             filled: Ok(claim.len() as usize),
             claim,
             span,
@@ -99,68 +98,82 @@ pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> 
     };
     if copy.len > 0 {
         task.check_buffer()?;
+        let pays = copy.len > SMALL_COPY && request.file.0.tuning.demotes;
+        if pays && task.access == Access::Cached && context.uploads_are_crowded() {
+            cache::demote(copy.host, copy.len);
+        }
         // SAFETY: the block is ours, and the request's maker vouches for its memory.
         unsafe { context.upload(copy) }?;
     }
     Ok(copy.len as u64)
 }
 
-pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
+pub(super) fn run(job: &Arc<Job>, context: &'static Context, carrier: Carrier<'_>) -> Result<()> {
     let pace = job.pace(Route::Staged);
     let (bytes, parts) = job.backlog(Route::Staged);
     let small = pace.bytes <= SMALL_SLOT as u64 || (parts == 1 && bytes <= SMALL_READ / 2);
     let slot_len = if small {
         SMALL_SLOT
     } else {
-        job.tuning.chunk as usize
+        job.tuning.chunk.max(pace.bytes) as usize
     };
     let budget = job.engine.settings().max_pinned;
     let block = match job.booking().and_then(|booking| booking.pinned.as_ref()) {
         Some(provided) => provided.take(),
         None => Process::get().pinned.take(context, slot_len, budget)?,
     };
-    let mut lane = Lane { job, copier, block };
+    let mut lane = Lane {
+        job,
+        carrier,
+        block,
+        // The courier reads as fast from any cache.
+        demotes: pace.demotes && job.booking().is_none(),
+    };
     let room = pace.bytes.min(lane.block.slot_len() as u64);
+    // In a long read the link is the limit, and a thread that is ahead of it may as well nap.
+    let spin = match job.direction == Direction::Read && bytes > LONG_READ {
+        true => job.tuning.spin / 10,
+        false => job.tuning.spin,
+    };
 
-    let mut slots: [Slot<'_>; 2] = Default::default();
+    let mut busy = [None, None];
     let mut index = 0;
     loop {
-        lane.finish(index, std::mem::take(&mut slots[index]), Duration::ZERO);
+        lane.finish(busy[index].take(), spin);
         let claims = job.claim(Route::Staged, room, pace.parts, block_len);
         if claims.is_empty() {
             break;
         }
         job.recruit(Route::Staged);
-        slots[index] = place(claims, lane.block.slot(index));
-        lane.start(index, &mut slots[index]);
+        let mut slot = place(claims, lane.block.slot(index));
+        let waits = slot.iter().any(|one| one.claim.task().waits);
+        let underway = lane.start(&mut slot);
+        busy[index] = Some((slot, underway));
         // Where storage is the slow step, overlap gains nothing, and would hold finished parts back.
-        if !slots[index].placed.iter().any(|one| one.claim.task().waits) {
+        if !waits {
             index ^= 1;
         }
     }
-    lane.finish(
-        index ^ 1,
-        std::mem::take(&mut slots[index ^ 1]),
-        job.tuning.spin,
-    );
+    lane.finish(busy[index ^ 1].take(), job.tuning.spin);
     Ok(())
 }
 
-struct Lane<'a, 'b> {
+struct Lane<'a> {
     job: &'a Job,
-    copier: &'a Copier<'b>,
+    carrier: Carrier<'a>,
     block: Block,
+    demotes: bool,
 }
 
-impl Lane<'_, '_> {
-    /// Reads the file if this is a read, and queues the slot's copies.
-    fn start(&mut self, index: usize, slot: &mut Slot<'_>) {
+impl<'a> Lane<'a> {
+    /// Reads the file if this is a read, and sends the slot's copies.
+    fn start(&mut self, slot: &mut Slot<'_>) -> Underway<'a> {
         if self.job.direction == Direction::Read {
-            self.fill(&mut slot.placed);
+            self.fill(slot);
         }
         let mut copies = SmallVec::<[Copy; 16]>::new();
         let mut previous: Option<&Task> = None;
-        for one in &mut slot.placed {
+        for one in slot {
             let task = one.claim.task();
             if previous.is_none_or(|previous| previous.probe != task.probe) {
                 if let Err(error) = task.check_buffer() {
@@ -182,64 +195,41 @@ impl Lane<'_, '_> {
             previous = Some(task);
         }
 
+        if self.demotes {
+            (copies.iter()).for_each(|copy| cache::demote(copy.host, copy.len));
+        }
         // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
         // memory until we settle them there.
-        let queued = unsafe { self.copier.copy(self.job.direction, &self.block, &copies) };
-        if queued.is_err() {
-            self.copy_one_by_one(&mut slot.placed);
-        }
-        slot.failure = self.copier.mark(index).err();
-    }
-
-    /// Finds out whose copy is at fault, so that it fails alone.
-    fn copy_one_by_one(&self, placed: &mut [Placed<'_>]) {
-        for one in placed {
-            // SAFETY: as in `start`.
-            let queued = unsafe {
-                self.copier
-                    .copy(self.job.direction, &self.block, &[one.copy()])
-            };
-            if let Err(error) = queued {
-                one.filled = Err(error.into());
-            }
-        }
+        unsafe { self.carrier.send(&self.block, &copies) }
     }
 
     /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
-    fn finish(&self, index: usize, slot: Slot<'_>, spin: Duration) {
-        if slot.placed.is_empty() {
+    fn finish(&self, busy: Option<(Slot<'_>, Underway<'_>)>, spin: Duration) {
+        let Some((slot, underway)) = busy else {
             return;
-        }
-        // A write has nothing else to do, and its copy is short.
-        let spin = if self.job.direction == Direction::Write {
-            self.job.tuning.spin
-        } else {
-            spin
         };
-        let spin = spin.max(self.job.tuning.spin / 10);
-        let copied = (slot.failure).map_or_else(|| self.copier.wait(index, spin), Err);
-        if copied.is_err() {
-            // Some copies may be in flight, and neither the slot nor the buffer is free before then.
-            let _ = self.copier.drain();
-        }
-        for Placed {
-            claim,
-            span,
-            filled,
-            ..
-        } in slot.placed
-        {
-            let moved = copied.clone().map_err(Into::into).and_then(|()| {
-                let filled = filled?;
+        let (copied, shared) = (underway.wait(spin), slot.len() > 1);
+        for one in slot {
+            let copied = match &copied {
+                // Finds out whose copy is at fault, so that it fails alone.
+                Err(_) if shared => self.copy_again(&one, spin),
+                copied => copied.clone().map_err(Into::into),
+            };
+            let moved = copied.and(one.filled).and_then(|filled| {
                 if self.job.direction == Direction::Write {
-                    self.job
-                        .write_mapping
-                        .write(claim.task().descriptor(), span)?;
+                    let descriptor = one.claim.task().descriptor();
+                    self.job.write_mapping.write(descriptor, one.span)?;
                 }
                 Ok(filled as u64)
             });
-            claim.settle(moved);
+            one.claim.settle(moved);
         }
+    }
+
+    fn copy_again(&self, one: &Placed<'_>, spin: Duration) -> Result<()> {
+        one.claim.task().check_buffer()?;
+        // SAFETY: as in `start`.
+        Ok(unsafe { self.carrier.send(&self.block, &[one.copy()]) }.wait(spin)?)
     }
 
     /// Reads every span. Several get a first try that does not wait, so that the disk sees them all.

@@ -22,6 +22,9 @@ pub(crate) struct WriteMapping {
     /// The range that the job writes, if it is large.
     range: Option<(u64, u64)>,
     wanted: bool,
+    /// Faults that must reserve their blocks take turns too. On tmpfs, though, allocating is most
+    /// of the work, which one thread should not do alone.
+    allocates: bool,
     prepared: OnceLock<Option<Map>>,
 }
 
@@ -70,12 +73,18 @@ impl WriteMapping {
                 && facts.readable
                 && !facts.synchronous
                 && first.file.0.tuning.threads > 2,
+            allocates: facts.filesystem != Filesystem::Tmpfs,
             prepared: OnceLock::new(),
         }
     }
 
-    pub(crate) fn is_wanted(&self) -> bool {
-        self.wanted
+    /// How many threads can write at once. More would only burn CPU.
+    pub(crate) fn writers(&self) -> usize {
+        match (self.wanted, self.allocates) {
+            (false, _) => 1,
+            (true, false) => 8,
+            (true, true) => 16,
+        }
     }
 
     /// Every step may fail: the plain writes that follow give the true error.
@@ -91,7 +100,8 @@ impl WriteMapping {
             return None;
         }
         // Unlike `ftruncate`, this cannot shrink a file that another writer has just extended.
-        sys::io::allocate(fd, end - 1, 1).ok()?;
+        let first = if self.allocates { start } else { end - 1 };
+        sys::io::allocate(fd, first, end - first).ok()?;
         let first_page = start - start % page_size();
         Map::file(fd, first_page, (end - first_page) as usize, true).ok()
     }

@@ -165,7 +165,7 @@ pub static KEYS: &[Key] = &[
         .does("Worker threads; 0 follows the CPU affinity and quota.")
         .by(|s, v| s.threads = v.number() as usize),
     Key::new("gpudio.chunk_size", Kind::Pages(64 << 10, 16 * MIB), "1MiB").env("GPUDIO_CHUNK_SIZE")
-        .does("The size of one pipelined piece.")
+        .does("The size of one pipelined piece. Cached reads of over 256 MiB take two at a time.")
         .by(|s, v| s.chunk_size = v.number()),
     Key::new("gpudio.queue_depth", Kind::Count(1, 4096), "128").env("GPUDIO_QUEUE_DEPTH")
         .does("Disk requests in flight.")

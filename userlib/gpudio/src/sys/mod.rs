@@ -1,5 +1,6 @@
 //! Thin wrappers for the system calls that `std` lacks.
 
+pub(crate) mod cache;
 pub(crate) mod cpu;
 pub(crate) mod io;
 pub(crate) mod map;
