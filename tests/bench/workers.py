@@ -34,7 +34,7 @@ class Worker:
             environment["CUFILE_ENV_PATH_JSON"] = str(self._folder / "cufile.json")
         if process.watch_pins:
             environment["LD_PRELOAD"] = str(PINWATCH)
-        cores = sorted(os.sched_getaffinity(0))[: process.cores or None]
+        self._cores = cores = sorted(os.sched_getaffinity(0))[: process.cores or None]
         with open(self._folder / "stderr.log", "wb") as log:
             self._child = subprocess.Popen(
                 [WORKER, process.library] if process.library else [WORKER],
@@ -58,6 +58,7 @@ class Worker:
 
     def run(self, job: Job, path: Path, seconds: float) -> dict[str, Any]:
         self.ready()
+        self._confine()
         fields = {key: int(v) if isinstance(v, bool) else v for key, v in asdict(job).items()}
         line = "\t".join(f"{key}={value}" for key, value in {**fields, "path": path}.items())
         assert self._child.stdin
@@ -72,6 +73,13 @@ class Worker:
         self.kill()
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(10)
+
+    def _confine(self) -> None:
+        """NVIDIA's library moves threads to cores that were not allowed, as no cpuset would."""
+        for task in Path(f"/proc/{self._child.pid}/task").glob("*"):
+            with suppress(OSError):
+                if not os.sched_getaffinity(int(task.name)) <= set(self._cores):
+                    os.sched_setaffinity(int(task.name), self._cores)
 
     def _answer(self, seconds: float) -> dict[str, Any]:
         assert self._child.stdout
