@@ -5,7 +5,7 @@
 lab-kernel:
 	@scripts/buildroot -- true
 
-lab-products: all exporter $(if $(wildcard mk/standin.mk),standin) $(if $(wildcard mk/module.mk),lab-module)
+lab-products: all standin lab-module exporter
 
 EXPORTER := build/lab/$(LAB_KERNEL)/exporter/lab_exporter.ko
 
@@ -15,3 +15,31 @@ $(EXPORTER): $(wildcard tests/exporter/*)
 	@mkdir -p $(@D)
 	scripts/buildroot -- sh -c 'make -s -C "$$KDIR" M="$$PWD/tests/exporter" MO="$$PWD/$(@D)"'
 	@touch $@
+
+LAB_SUITES += test-lab-storage test-lab-model test-lab-routes
+.PHONY: test-lab test-lab-storage test-lab-model test-lab-routes test-debug test-previous bench-lab
+
+LAB_PYTEST = $(TOOLS)/pytest -qs
+
+test-lab-storage: lab-products
+	$(LAB_PYTEST) tests/lab/test_guests.py -k storage
+
+test-lab-model: lab-products
+	@scripts/deps curl ca-certificates
+	$(LAB_PYTEST) tests/lab/test_model.py
+
+test-lab-routes: lab-products
+	$(LAB_PYTEST) tests/lab/test_guests.py tests/lab/test_vm.py -k 'not storage'
+
+# Every suite that boots a guest, whichever part it belongs to.
+test-lab: lab-products
+	@scripts/suites $(LAB_SUITES)
+
+test-debug:
+	@$(MAKE) test-lab LAB_KERNEL=debug
+
+test-previous:
+	@$(MAKE) test-lab LAB_KERNEL=previous
+
+bench-lab: lab-products
+	scripts/vm --no-build -- python3 tests/lab/guest/ratio.py

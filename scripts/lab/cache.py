@@ -4,8 +4,10 @@ import fcntl
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
@@ -34,6 +36,13 @@ def as_root(command: Command) -> Command:
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:10]
+
+
+def scratch_folder(size: int) -> "tempfile.TemporaryDirectory[str]":
+    """A folder for up to `size` bytes: in memory if they fit, since images are much written."""
+    memory = "/dev/shm"
+    fits = os.access(memory, os.W_OK) and shutil.disk_usage(memory).free > size
+    return tempfile.TemporaryDirectory(prefix="gpudio-lab-", dir=memory if fits else None)
 
 
 class Stage:

@@ -55,8 +55,8 @@ class Disk:
     def backend(self, image: Path) -> str:
         """The value of QEMU's -drive."""
         options = ["if=none", f"id={self.name}-drive", "format=raw", "werror=report"]
-        if not self.image:
-            options.append("cache=unsafe")
+        # Only the guest loses power, so the host need not flush.
+        options.append("cache=unsafe")
         options += [f"throttling.iops-total={self.iops}", f"throttling.bps-total={self.bps}"]
         if not self.faults:
             return ",".join([*options, f"file.filename={escape(image)}"])

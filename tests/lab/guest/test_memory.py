@@ -1,0 +1,89 @@
+"""Kinds of GPU memory, GPUs that keep it to themselves, and memory that changes owner."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from client import MIB, Session, cold_file
+from test_sharing import SIZE, round_trip
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "reasons"),
+    [
+        ("virtual", "direct", set()),
+        ("pool", "relay", {"not_exportable"}),
+        ("managed", "relay", {"not_exportable"}),
+    ],
+)
+def test_kinds_of_memory(folder, rng, kind, route, reasons):
+    data = rng.randbytes(SIZE)
+    with Session() as session:
+        file = session.open(cold_file(folder / "file", data))
+        buffer = session.register(getattr(session.cuda, f"alloc_{kind}")(SIZE), SIZE)
+        assert file.read(buffer, SIZE) == SIZE
+        assert session.cuda.download(buffer, SIZE) == data
+        assert (file.routes("read"), file.reasons()) == ({route: SIZE}, reasons)
+
+
+def test_a_gpu_that_will_not_export_is_named(folder, rng):
+    result = round_trip(folder, rng, "env", "CUDA_STANDIN_EXPORT=0")
+    assert result == ({"staged": SIZE}, {"staged": SIZE}, ["gpu_no_export"], 0)
+
+
+def test_memory_outside_the_bar_is_named(folder, rng):
+    result = round_trip(folder, rng, "env", "CUDA_STANDIN_OUTSIDE_BAR=1")
+    assert result == ({"staged": SIZE}, {"staged": SIZE}, ["outside_bar"], 0)
+
+
+def test_a_reused_address_never_reaches_the_old_memory(folder, rng):
+    data = rng.randbytes(SIZE)
+    with Session() as session:
+        cuda, file = session.cuda, session.open(cold_file(folder / "file", data))
+        buffer = session.buffer(SIZE)
+        assert file.read(buffer, SIZE) == SIZE
+        assert file.routes("read") == {"direct": SIZE}
+        cuda.free(buffer)
+        assert cuda.alloc(SIZE) == buffer
+        cuda.fill(buffer, 0, SIZE)
+        assert file.read(buffer, SIZE) == SIZE
+        assert cuda.download(buffer, SIZE) == data
+
+
+@pytest.fixture
+def disk():
+    """It reads 8 MiB a second."""
+    disk = Path("/dev/lab/slow").resolve()
+    Path("/sys/kernel/gpudio/enable").write_text(f"{os.environ['LAB_GPUS'].split()[0]} {disk}")
+    return disk
+
+
+@pytest.mark.parametrize(("route", "size"), [("direct", MIB), ("relay", 56 * MIB)])
+def test_a_stream_request_stays_peer_to_peer_however_long_it_takes(disk, route, size):
+    with Session() as session:
+        file = session.open(disk, os.O_RDONLY)
+        buffer = session.buffer(size, register=route == "direct")
+        session.cuda.fill(buffer, 0xAA, size)
+        assert file.read_in_stream(session.cuda, buffer, size) == size
+        assert file.routes("read") == {route: size}
+        assert session.cuda.download(buffer, size) == bytes(size)
+
+
+def test_dma_in_flight_never_reaches_the_next_owner(disk):
+    size = 16 * MIB
+
+    in_flight = Path("/sys/kernel/gpudio/stats/in_flight")
+    with Session() as session, ThreadPoolExecutor() as pool:
+        cuda, file = session.cuda, session.open(disk, os.O_RDONLY)
+        buffer = session.buffer(size)
+        reading = pool.submit(file.read, buffer, size)
+        while in_flight.read_text() == "0\n":
+            assert not reading.done(), "the read was never seen at the disk"
+            time.sleep(0.001)
+        cuda.free(buffer)
+        assert cuda.alloc(size) == buffer
+        cuda.fill(buffer, 0xAA, size)
+        reading.exception(timeout=120)
+        assert cuda.download(buffer, size).count(0xAA) == size
