@@ -195,7 +195,8 @@ impl Descriptor {
         let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), offset);
         let stride = len / SAMPLES;
         let sample = move |fd| {
-            Ok((0..SAMPLES).all(|index| {
+            let before = sys::io::blocks_read()?;
+            let answered = (0..SAMPLES).all(|index| {
                 let mut byte = 0u8;
                 let span = Span {
                     offset: offset + index * stride + seed % stride,
@@ -204,7 +205,9 @@ impl Descriptor {
                 };
                 // SAFETY: the span is a local.
                 unsafe { sys::io::read_without_waiting(fd, span) }.is_ok()
-            }))
+            });
+            // A miss starts a disk read, which may end before the call has looked again.
+            Ok(answered && sys::io::blocks_read()? == before)
         };
         let cached = match self.access() {
             Access::Cached => sample(self.fd),

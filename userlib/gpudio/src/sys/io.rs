@@ -72,6 +72,16 @@ pub(crate) unsafe fn read_without_waiting(fd: RawFd, span: Span) -> Result<usize
     retry(|| unsafe { libc::preadv2(fd, &vector, 1, span.offset as i64, libc::RWF_NOWAIT) })
 }
 
+/// How much this thread has had disks read.
+pub(crate) fn blocks_read() -> Result<libc::c_long> {
+    let mut usage = MaybeUninit::uninit();
+    // SAFETY: on success the kernel has filled the structure.
+    unsafe {
+        retry(|| libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()))?;
+        Ok(usage.assume_init().ru_inblock)
+    }
+}
+
 /// Writes all of the span.
 pub(crate) fn write(fd: RawFd, mut span: Span) -> Result<()> {
     while span.len > 0 {
