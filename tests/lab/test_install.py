@@ -32,7 +32,8 @@ def test_install_and_uninstall(tmp_path_factory):
     assert all(path.exists() for path in files(stage))
     unit = (prefix / "lib/systemd/system/gpudio-enable.service").read_text()
     assert "ExecStart=/opt/gpu/bin/gpudio enable --saved" in unit
-    flags = output("pkg-config", "--cflags", "--libs", prefix / "lib/pkgconfig/gpudio-cufile.pc")
+    search = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+    flags = output("pkg-config", "--cflags", "--libs", "gpudio-cufile", **search)
     assert {"-I/opt/gpu/include/gpudio", "-L/opt/gpu/lib/gpudio", "-lcufile"} <= set(flags.split())
 
     # The dynamic loader splits LD_PRELOAD at spaces.
