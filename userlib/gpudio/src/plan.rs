@@ -119,6 +119,8 @@ fn host_route(facts: &Facts) -> Route {
     }
 }
 
+const LARGEST_PAGE: u64 = 64 << 10;
+
 struct Plan<'a> {
     facts: &'a Facts,
     pieces: Pieces,
@@ -192,7 +194,8 @@ impl Plan<'_> {
         let blocks = |bytes: u64| bytes.next_multiple_of(terms.block);
         let before = blocks(low.saturating_sub(address));
         let after = blocks((address + (end - start)).saturating_sub(high));
-        match before + after < end - start && address % terms.memory == 0 {
+        let only_edges = before.max(after) <= blocks(LARGEST_PAGE) && before + after < end - start;
+        match only_edges && address % terms.memory == 0 {
             true => (start + before, end - after),
             false => (start, end),
         }

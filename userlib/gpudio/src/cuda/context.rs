@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, RwLock};
 use std::time::Duration;
 
@@ -237,6 +237,10 @@ impl Entered {
         unsafe {
             driver.cuMemHostRegister_v2(address, len, REGISTER_PORTABLE | REGISTER_DEVICE_MAP)?;
             driver.cuMemHostGetDevicePointer_v2(&mut seen_at, address, 0)?;
+        }
+        // A batch may run as a kernel, which would fault on the host's address.
+        if seen_at != address {
+            self.context.copies_in_batches.store(false, Relaxed);
         }
         Ok(seen_at)
     }

@@ -108,7 +108,7 @@ impl Conveyor {
 
 impl Receipt<'_> {
     /// Spins for `spin`, then naps.
-    pub(crate) fn wait(self, spin: Duration) -> Result<(), Error> {
+    pub(crate) fn wait(&self, spin: Duration) -> Result<(), Error> {
         let start = Instant::now();
         loop {
             if self.signature.get().is_none() {
@@ -119,6 +119,13 @@ impl Receipt<'_> {
                 None => back_off(start, spin),
             }
         }
+    }
+}
+
+/// Otherwise a panic would leave the order for another request to submit, at any later time.
+impl Drop for Receipt<'_> {
+    fn drop(&mut self) {
+        let _ = self.wait(Duration::ZERO);
     }
 }
 

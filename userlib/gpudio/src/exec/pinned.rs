@@ -117,7 +117,7 @@ impl PinnedPool {
         budget: u64,
     ) -> Result<Memory> {
         let largest = (budget as usize / 2) & !(2 * SMALL_SLOT - 1);
-        let len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
+        let mut len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
         let node = context.node.map(|node| node.id);
         let ordinary = |memory: &Memory| memory.for_streams.is_none();
         let mut state = lock(&self.state);
@@ -127,6 +127,9 @@ impl PinnedPool {
             };
             if let Some(memory) = state.take_idle(fits) {
                 return Ok(memory);
+            }
+            if state.ordinary == 0 && !state.has_room(len as u64, 0, budget) {
+                len = ((budget as usize / 8) & !(2 * SMALL_SLOT - 1)).max(2 * SMALL_SLOT);
             }
             if state.ordinary == 0 || state.has_room(len as u64, 0, budget) {
                 state.ordinary += len as u64;
@@ -186,6 +189,11 @@ impl PinnedPool {
                 }
             }
         }
+    }
+
+    /// The size of which two reservations fit beside the ordinary blocks, which are never freed.
+    pub(crate) fn step(&self, budget: u64) -> u64 {
+        (budget.saturating_sub(lock(&self.state).ordinary) / 2).clamp(budget / 8, budget / 4)
     }
 
     /// `None` if the budget has no room now.

@@ -65,6 +65,14 @@ fn partial_pages_at_a_buffers_ends_leave_the_rest_direct() {
 }
 
 #[test]
+fn a_write_far_past_its_window_is_relayed() {
+    let mut facts = facts(Direction::Write, 0, 8 * MIB);
+    facts.window = Ok((BASE, BASE + MIB));
+    let routes: Vec<_> = shape(&facts).iter().map(|piece| piece.1).collect();
+    assert_eq!(routes, [Relay]);
+}
+
+#[test]
 fn the_last_partial_block_is_staged_even_with_compat_mode_off() {
     let mut facts = facts(Direction::Read, 0, 10_000);
     facts.file_size = Some(10_000);

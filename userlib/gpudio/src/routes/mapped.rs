@@ -53,7 +53,7 @@ fn await_lull(entered: &Entered) -> Result<()> {
 
 pub(super) fn run(job: &Arc<Job>, entered: &Entered, channel: &Channel) -> Result<()> {
     let budget = job.engine.settings().max_pinned;
-    let step = job.pace(Route::Mapped).bytes.min(budget / 4);
+    let step = (job.pace(Route::Mapped).bytes).min(Process::get().pinned.step(budget));
     while let Some(claim) = job.claim(Route::Mapped, step, 1, |_| page_size()).pop() {
         job.recruit(Route::Mapped);
         let pinned = match pin(&claim, entered, budget) {

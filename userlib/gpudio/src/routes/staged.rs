@@ -148,7 +148,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, carrier: Carrier<'_
         let mut slot = place(claims, lane.block.slot(index));
         let waits = slot.iter().any(|one| one.claim.task().waits);
         let underway = lane.start(&mut slot);
-        busy[index] = Some((slot, underway));
+        busy[index] = Some((underway, slot));
         // Where storage is the slow step, overlap gains nothing, and would hold finished parts back.
         if !waits {
             index ^= 1;
@@ -204,8 +204,8 @@ impl<'a> Lane<'a> {
     }
 
     /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
-    fn finish(&self, busy: Option<(Slot<'_>, Underway<'_>)>, spin: Duration) {
-        let Some((slot, underway)) = busy else {
+    fn finish(&self, busy: Option<(Underway<'_>, Slot<'_>)>, spin: Duration) {
+        let Some((underway, slot)) = busy else {
             return;
         };
         let (copied, shared) = (underway.wait(spin), slot.len() > 1);
