@@ -100,6 +100,26 @@ def test_run_reports_children_even_if_they_are_killed(data, tmp_path):
     assert "2 processes" in done.stderr and "not direct" in done.stderr
 
 
+def test_a_report_counts_what_a_nested_run_reports(data, tmp_path):
+    outer, inner = tmp_path / "outer", tmp_path / "inner"
+    gpudio("run", "--report-json", outer, GPUDIO, "run", "--report-json", inner, *client(data))
+    for saved in outer, inner:
+        total = json.loads(saved.read_text())["total"]
+        assert sum(routes(total, "read").values()) == data.stat().st_size
+
+
+def test_check_fails_a_host_where_the_settings_leave_no_route(settings):
+    assert f"{settings}, which does not exist" in " ".join(gpudio("check").stdout.split())
+    strict = {"CUFILE_ALLOW_COMPAT_MODE": "false"}
+    assert report("check", "--require", "staged", status=1, **strict)["verdict"] == "broken"
+
+
+def test_flags_that_cannot_be_followed_are_named(data, tmp_path):
+    gpudio("cp", "--route", "host", data, tmp_path / "copy", status=2)
+    gpudio("stats", "--prometheus", "--json", status=2)
+    assert "cut to that" in gpudio("bench", "--sweep", "-f", data, "-w", 1, "-T", 0.001).stderr
+
+
 def test_run_passes_on_status_and_signals(tmp_path):
     assert "no I/O went through" in gpudio("run", "--report", "true").stderr
     gpudio("run", "--", tmp_path / "missing", status=127)

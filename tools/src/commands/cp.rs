@@ -72,6 +72,9 @@ struct Leg {
 type Times = BTreeMap<(Direction, Route), (u64, f64)>;
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
+    if args.route == Some(Route::Host) {
+        return Err(Status::USAGE.because("the `host` route reaches no GPU; choose another"));
+    }
     let source = datafile::open(&args.source, File::options().read(true))?;
     let dest = destination(args, &source)?;
     let (engine, gpu) = (Engine::from_env()?, gpu::find(&args.gpu)?);

@@ -17,7 +17,7 @@ use crate::exit::Status;
 use crate::gpu;
 use crate::output::table::Table;
 use crate::output::units::{self, GIB, KIB, MIB, per};
-use crate::output::{Format, Page, Report, Shown, caution, good, progress, routes, shown};
+use crate::output::{Format, Page, Report, Shown, caution, good, progress, routes, shown, warn};
 use crate::pattern::Pattern;
 
 const SIZES: [u64; 7] = [
@@ -105,6 +105,14 @@ pub fn run(
     };
     let most =
         most_threads.unwrap_or(std::thread::available_parallelism().map_or(1, |n| n.get().min(16)));
+    let share = (range.end - range.start) / most.max(1) as u64;
+    if SIZES.iter().any(|&size| size > share) {
+        warn(format!(
+            "on {}, each has only {} of the file, so larger requests are cut to that",
+            units::count(most, "thread"),
+            units::size(share)
+        ));
+    }
     let fewer = std::iter::successors(Some(1), |threads| Some(threads * 4));
     let thread_counts: Vec<usize> = fewer
         .take_while(|&threads| threads < most)

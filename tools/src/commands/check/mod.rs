@@ -133,10 +133,16 @@ impl Check {
             ("PCIe", hardware::fabric(host)),
             ("Drives", hardware::drives(host)),
             ("Mounts", mounts.iter().map(|m| m.finding.clone()).collect()),
-            ("Settings", software::settings(&loaded)),
+            ("Settings", software::settings(host, &loaded)),
             ("Clients", software::clients(host, has_file)),
         ];
-        let sections = sections.map(|(name, findings)| Section { name, findings });
+        let mut sections = sections.map(|(name, findings)| Section { name, findings });
+        if verdict(&sections, &mounts) != Verdict::Direct {
+            // With no peer-to-peer path, nothing is left for the I/O to take.
+            let findings = sections.iter_mut().flat_map(|one| &mut one.findings);
+            let compat_off = findings.filter(|finding| finding.id == "allow_compat_mode");
+            compat_off.for_each(|finding| finding.level = Level::Broken);
+        }
         Ok(Check {
             verdict: verdict(&sections, &mounts),
             sections: sections.into(),

@@ -1,8 +1,10 @@
 //! Findings about the kernel, the module, the settings and cuFile's clients.
 
+use std::path::Path;
+
 use gpudio::Reason;
 use gpudio::kernel::{Module, OpenError, Refusal};
-use gpudio::settings::{Loaded, Settings, SettingsError};
+use gpudio::settings::{Loaded, Settings, SettingsError, variable};
 
 use super::finding::{Finding, Level};
 use crate::commands::load::NVIDIA_FS_NAME;
@@ -104,7 +106,7 @@ pub fn load_settings(host: &Host) -> Result<Loaded, SettingsError> {
     }
 }
 
-pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
+pub fn settings(host: &Host, loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
     let loaded = match loaded {
         Ok(loaded) => loaded,
         Err(error) => {
@@ -120,6 +122,16 @@ pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
         "settings",
         format!("{source}; `gpudio config` lists the values"),
     )];
+    let named = variable("CUFILE_ENV_PATH_JSON").filter(|_| host.root.is_live_root());
+    if let Some(path) = named.filter(|path| !Path::new(path).exists()) {
+        let text = format!(
+            "CUFILE_ENV_PATH_JSON names {}, which does not exist",
+            shown(path)
+        );
+        found[0] = Level::Note
+            .says("settings", text)
+            .fix("correct the path, or unset it");
+    }
     let warnings = loaded.warnings.iter().map(|w| printable(&w.to_string()));
     found.extend(warnings.map(|warning| Level::Note.says("settings_warning", warning)));
     let settings = &loaded.settings;
@@ -140,7 +152,7 @@ pub fn settings(loaded: &Result<Loaded, SettingsError>) -> Vec<Finding> {
         let finding = level.says("forced_route", format!("the route `{route}` is forced"));
         found.push(finding.fix(Reason::Forced.fix()));
     }
-    if !settings.allow_compat_mode {
+    if !settings.allow_compat_mode && !settings.force_compat_mode {
         found.push(
             Level::Note
                 .says(

@@ -8,7 +8,7 @@ use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -95,6 +95,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 
     let report = || -> Result<()> {
         let processes = stats::read_dir(folder.path())?;
+        hand_to_outer_run(folder.path());
         let mut total = Snapshot::default();
         processes.iter().for_each(|process| total += &process.stats);
         let summary = Summary { total, processes };
@@ -156,6 +157,16 @@ fn nvidia_fs_warning(root: &Node) -> Option<String> {
             }
         )
     })
+}
+
+/// Under another `gpudio run --report`, our children are its children too.
+fn hand_to_outer_run(folder: &Path) {
+    let Some(outer) = gpudio::settings::variable(stats::REPORT_DIR_VARIABLE) else {
+        return;
+    };
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let _ = std::fs::hard_link(entry.path(), Path::new(&outer).join(entry.file_name()));
+    }
 }
 
 /// A folder that a child can write to even after changing user, and that nobody else can find.

@@ -94,6 +94,9 @@ struct View<'a> {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
+    if args.prometheus && format == Format::Json {
+        return Err(Status::USAGE.because("choose either --prometheus or --json"));
+    }
     let mut now = Sample::take(args.pid)?;
     if let Some(pid) = args.pid {
         ensure!(
