@@ -50,3 +50,8 @@ def test_the_example_trains(path, monkeypatch, capsys):
     training_data.main()
     output = capsys.readouterr().out
     assert "1001 samples" in output and "bytes by route" in output
+
+
+def test_a_negated_view_is_refused(tmp_path):
+    with gpudio.File(tmp_path / "file", "w") as file, pytest.raises(ValueError, match="negated"):
+        file.write(torch.tensor([1 + 2j]).conj().imag)

@@ -332,3 +332,24 @@ def test_a_full_disk_leaves_the_old_model(tmp_path, device, monkeypatch, save, n
         assert sorted(os.listdir(tmp_path)) == before
         assert_same(load_file(tmp_path), model())
         save(model(seed=1), tmp_path)  # The space has come back, though the error lives on.
+
+
+def test_a_folder_with_an_index_and_a_whole_file_of_its_name_is_ambiguous(tmp_path):
+    index = save_sharded({"w": torch.zeros(1)}, tmp_path)
+    save_file({"w": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    assert load_file(tmp_path)["w"] == 0
+    save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="several models"):
+        load_file(tmp_path)
+    assert load_file(index)["w"] == 0
+
+
+def test_arguments_as_people_write_them(tmp_path):
+    tensors = {"w": torch.arange(6).reshape(3, 2)}
+    with pytest.raises(IsADirectoryError):
+        save_file(tensors, f"{tmp_path}/new/")
+    with pytest.raises(ValueError, match="byte count"):
+        save_sharded(tensors, tmp_path, max_shard_size="5GB")
+    assert os.listdir(tmp_path) == []
+    save_file(tensors, tmp_path / "model")
+    assert load_file(tmp_path / "model", slices={"w": np.int64(1)})["w"].tolist() == [2, 3]

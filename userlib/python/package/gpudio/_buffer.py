@@ -55,6 +55,9 @@ def _from_view(view: memoryview) -> Memory:
 
 
 def _from_dlpack(buffer: Any) -> Memory:
+    # PyTorch exports such a view without its pending change of sign.
+    if hasattr(buffer, "is_neg") and buffer.is_neg():
+        raise ValueError("the tensor is a negated view: pass its .resolve_neg()")
     kind, gpu = buffer.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
         raise ValueError(f"DLPack device type {int(kind)} is neither host nor CUDA memory")

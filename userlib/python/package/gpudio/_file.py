@@ -114,7 +114,8 @@ class File:
 
     def explain(self, size: int, *, gpu: int = 0, write: bool = False) -> dict[str, Any]:
         """The routes that `size` bytes of a registered buffer would take, and why no faster."""
-        plan: dict[str, Any] = json.loads(self._open().explain(gpu, write, _count("size", size)))
+        text = self._open().explain(_count("gpu", gpu), write, _count("size", size))
+        plan: dict[str, Any] = json.loads(text)
         return plan
 
     def fileno(self) -> int:

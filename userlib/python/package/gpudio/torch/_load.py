@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from types import EllipsisType
 
@@ -111,13 +112,19 @@ class _Selection:
                 start = min(part.rank * step, length)
                 return layout.narrow(part.dim, start, min(step, length - start))
             # Any other index makes a copy, which no longer says where the values lie.
-            axes = part if isinstance(part, tuple) else (part,)
+            given = part if isinstance(part, tuple) else (part,)
+            axes = tuple(map(_plain_axis, given))
             if not all(type(axis) in (int, slice, EllipsisType) for axis in axes):
                 raise TypeError("use a Shard, or integers, slices and an ellipsis")
-            return layout[part]
+            return layout[axes]
         except (IndexError, TypeError, ValueError) as error:
             shape = tuple(layout.shape)
             raise type(error)(f"cannot take {part} of {name!r} {shape}: {error}") from None
+
+
+def _plain_axis(axis: _Axis) -> _Axis:
+    """NumPy's integers as Python's. A bool is no index."""
+    return int(axis) if isinstance(axis, Integral) and not isinstance(axis, bool) else axis
 
 
 def _find_model(path: Path) -> Path:
@@ -129,6 +136,10 @@ def _find_model(path: Path) -> Path:
     if len(found) > 1:
         names = ", ".join(file.name for file in found[:5])
         raise ValueError(f"{path} holds several models, or shards without an index ({names})")
+    # Loaders disagree on which of these two counts, and either may be the older.
+    whole = path / found[0].name.removesuffix(INDEX_SUFFIX)
+    if whole != found[0] and whole.exists() and whole.name not in read_index(found[0]).values():
+        raise ValueError(f"{path} holds several models: name {whole.name} or {found[0].name}")
     return found[0]
 
 

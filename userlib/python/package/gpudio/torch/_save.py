@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def save_file(
         sync: whether to wait until the file would outlast a power cut.
     """
     _check(tensors, metadata)
+    if os.fspath(filename).endswith("/"):
+        raise IsADirectoryError(f"{filename} names a folder: name a file, or use save_sharded")
     _write_files([(Path(filename), tensors)], metadata, sync)
 
 
@@ -52,8 +55,8 @@ def save_sharded(
     shards go. A tensor of more than `max_shard_size` bytes gets a shard to itself.
     """
     _check(tensors, metadata)
-    if max_shard_size <= 0:
-        raise ValueError(f"max_shard_size is {max_shard_size}: it must be a positive byte count")
+    if isinstance(max_shard_size, str) or max_shard_size <= 0:
+        raise ValueError(f"max_shard_size is {max_shard_size!r}: it must be a positive byte count")
     if not name or "/" in name:
         raise ValueError(f"name is {name!r}: it must be a file name without a folder")
     folder = Path(folder)
