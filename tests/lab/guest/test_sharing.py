@@ -99,7 +99,7 @@ def round_trip(folder, rng, *wrapper):
 
 def container(*paths):
     """A plain user in namespaces of its own, who sees no more than its programs and `paths`."""
-    namespaces = ["unshare", "--mount", "--pid", "--net", "--ipc", "--fork"]
+    namespaces = ["unshare", "--mount", "--pid", "--net", "--fork"]
     visible = ["/usr", CHECKOUT, "/run/standin", "/mnt/nvme", *paths]
     return [*namespaces, Path(__file__).with_name("container"), *visible, "--", *NOBODY]
 
