@@ -46,9 +46,11 @@ def comparison(target: Json) -> str:
     value, goal = target["value"], target["goal"]
     if target["metric"] == "pinned_bytes":
         return f"{figure(value / MIB)} MiB pinned (at most {goal // MIB})"
-    rival = RIVALS.get(target["against"], target["against"].removeprefix("row:"))
+    rival = RIVALS.get(target["against"], "its row in the main table")
     # Rounding must not make a miss look like the goal.
     ratio = f"{value:.3f}" if figure(value) == figure(goal) else figure(value)
+    if target["metric"] == "cpu_per_gb":
+        rival = "NVIDIA's thriftiest"
     if target["versus_defaults"]:
         rival += f", {figure(target['versus_defaults'])}× its defaults"
     if target["metric"] == "cpu_per_gb":
