@@ -45,8 +45,8 @@ struct buffer {
 	struct lab_range *ranges;
 	u32 count;
 	unsigned int runs;
-	/* For LAB_EXPORT_OUTSIDE_BAR: every run is this piece of system memory. */
-	struct page *outside;
+	/* For LAB_EXPORT_OUTSIDE_BAR: each run is a piece of system memory. */
+	bool outside;
 };
 
 static void gpu_put(struct gpu *gpu)
@@ -71,24 +71,42 @@ static void unmap_runs(struct dma_buf_attachment *attachment, struct sg_table *t
 	int i;
 
 	for_each_sgtable_dma_sg(table, run, i) {
-		if (buffer->outside)
+		if (buffer->outside) {
 			dma_unmap_page(attachment->dev, sg_dma_address(run), sg_dma_len(run),
 				       direction);
-		else
+			__free_pages(sg_page(run), get_order(RUN));
+		} else {
 			dma_unmap_resource(attachment->dev, sg_dma_address(run), sg_dma_len(run),
 					   direction, DMA_ATTR_SKIP_CPU_SYNC);
+		}
 	}
 	sg_free_table(table);
 	kfree(table);
 }
 
-static dma_addr_t map_run(struct dma_buf_attachment *attachment, u64 offset, size_t length,
-			  enum dma_data_direction direction)
+static dma_addr_t map_outside(struct device *dev, struct scatterlist *run, size_t length,
+			      enum dma_data_direction direction)
+{
+	struct page *page = alloc_pages(GFP_KERNEL | __GFP_ZERO, get_order(RUN));
+	dma_addr_t address;
+
+	if (!page)
+		return DMA_MAPPING_ERROR;
+	sg_assign_page(run, page);
+	address = dma_map_page(dev, page, 0, length, direction);
+	if (address == DMA_MAPPING_ERROR)
+		__free_pages(page, get_order(RUN));
+	return address;
+}
+
+static dma_addr_t map_run(struct dma_buf_attachment *attachment, struct scatterlist *run,
+			  u64 offset, size_t length, enum dma_data_direction direction)
 {
 	struct buffer *buffer = attachment->dmabuf->priv;
 
+	sg_set_page(run, NULL, length, 0);
 	if (buffer->outside)
-		return dma_map_page(attachment->dev, buffer->outside, 0, length, direction);
+		return map_outside(attachment->dev, run, length, direction);
 	return dma_map_resource(attachment->dev, pci_resource_start(buffer->gpu->pdev, BAR) + offset,
 				length, direction, DMA_ATTR_SKIP_CPU_SYNC);
 }
@@ -111,13 +129,12 @@ static struct sg_table *buffer_map(struct dma_buf_attachment *attachment,
 		for (u64 done = 0; done < range->length; done += RUN) {
 			size_t length = min_t(u64, RUN, range->length - done);
 			dma_addr_t address =
-				map_run(attachment, range->offset + done, length, direction);
+				map_run(attachment, run, range->offset + done, length, direction);
 
 			if (dma_mapping_error(attachment->dev, address)) {
 				unmap_runs(attachment, table, direction);
 				return ERR_PTR(-ENOMEM);
 			}
-			sg_set_page(run, NULL, length, 0);
 			sg_dma_address(run) = address;
 			sg_dma_len(run) = length;
 			run = sg_next(run);
@@ -139,8 +156,6 @@ static void buffer_unmap(struct dma_buf_attachment *attachment, struct sg_table 
 
 static void buffer_free(struct buffer *buffer)
 {
-	if (buffer->outside)
-		__free_pages(buffer->outside, get_order(RUN));
 	gpu_put(buffer->gpu);
 	kvfree(buffer->ranges);
 	kfree(buffer);
@@ -179,11 +194,7 @@ static ssize_t buffer_fill(struct buffer *buffer, const struct lab_export *reque
 		if (size > limit)
 			return -EINVAL;
 	}
-	if (request->flags & LAB_EXPORT_OUTSIDE_BAR) {
-		buffer->outside = alloc_pages(GFP_KERNEL | __GFP_ZERO, get_order(RUN));
-		if (!buffer->outside)
-			return -ENOMEM;
-	}
+	buffer->outside = request->flags & LAB_EXPORT_OUTSIDE_BAR;
 	return size;
 }
 
