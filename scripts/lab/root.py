@@ -13,7 +13,9 @@ PACKAGES = [
     for line in (HERE / "packages.txt").read_text().splitlines()
     for name in line.partition("#")[0].split()
 ]
-KEY = digest(SUITE, *sorted(PACKAGES))
+# The suite's own QEMU hangs guests now and then; see docs/lab.md.
+BACKPORTED = "qemu-* seabios ipxe-qemu"
+KEY = digest(SUITE, BACKPORTED, *sorted(PACKAGES))
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
@@ -57,6 +59,16 @@ def _host_apt_options() -> list[str]:
     return [f"--aptopt={line}" for line in settings if line.split(" ")[0] in wanted]
 
 
+def _backports_hook() -> str:
+    """A script that makes apt, in the root at $1, take the backported packages from its mirror."""
+    suite = f"{SUITE}-backports"
+    pin = f"Package: {BACKPORTED}\\nPin: release n={suite}\\nPin-Priority: 990\\n"
+    return (
+        f"cd \"$1/etc/apt\" && printf '{pin}' >preferences.d/backports && "
+        f"sed -n 's/ {SUITE} main/ {suite} main/p' sources.list >sources.list.d/backports.list"
+    )
+
+
 def _bootstrap(stage: Stage) -> None:
     stage.run([CHECKOUT / "scripts/deps", "mmdebstrap", "debian-archive-keyring"])
     options = [
@@ -66,6 +78,7 @@ def _bootstrap(stage: Stage) -> None:
         "--dpkgopt=path-exclude=/usr/share/doc/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
         f"--include={','.join(PACKAGES)}",
+        f"--setup-hook={_backports_hook()}",
         *_host_apt_options(),
     ]
     stage.run(as_root(["mmdebstrap", *options, SUITE, stage.path / "tree"]))
