@@ -109,6 +109,21 @@ pub fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !privileged && !value.is_empty())
 }
 
+/// A warning, if `name` is nearly that of one of our variables.
+pub(super) fn misspelt(name: &str) -> Option<SettingsError> {
+    const MOST_SLIPS: usize = 2;
+    let upper = name.to_ascii_uppercase();
+    let known =
+        (KEYS.iter().filter_map(|key| key.variable)).filter(|_| upper.starts_with("GPUDIO_"));
+    let (slips, meant) = known
+        .map(|known| (strsim::levenshtein(&upper, known), known))
+        .min()?;
+    (slips <= MOST_SLIPS && name != meant).then(|| SettingsError {
+        origin: Origin::Variable(meant),
+        cause: format!("{name:?} is set and has no effect; rename it if you meant this one"),
+    })
+}
+
 impl Default for Loaded {
     fn default() -> Self {
         let entry = |key: &'static Key| Entry {

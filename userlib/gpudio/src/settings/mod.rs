@@ -132,7 +132,10 @@ impl Default for Settings {
 impl Settings {
     /// Reads the environment and the settings file ([`file_path`]), which may be missing.
     pub fn load() -> Result<Loaded, SettingsError> {
-        Loaded::from_sources(Some(&file_path()), variable)
+        let mut loaded = Loaded::from_sources(Some(&file_path()), variable)?;
+        let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        (loaded.warnings).extend(names.filter_map(|name| load::misspelt(&name)));
+        Ok(loaded)
     }
 
     /// The tuning of the innermost mount that holds `path`.

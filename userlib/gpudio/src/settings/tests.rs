@@ -313,3 +313,19 @@ fn the_docs_have_the_table_of_keys_and_a_true_example() {
     assert_eq!(loaded.warnings, []);
     assert_eq!(loaded.settings.mounts[0].chunk_size, Some(2 * MIB));
 }
+
+#[test]
+fn a_variable_that_is_nearly_ours_draws_a_warning() {
+    let meant = |name| super::load::misspelt(name).map(|warning| warning.origin);
+    for slip in ["GPUDIO_THREAD", "GPUDIO_TRHEADS", "gpudio_threads"] {
+        assert_eq!(meant(slip), Some(Origin::Variable("GPUDIO_THREADS")));
+    }
+    for fine in [
+        "GPUDIO_THREADS",
+        "GPUDIO_REPORT_DIR",
+        "GPUDIO_CACHE",
+        "PATH",
+    ] {
+        assert_eq!(meant(fine), None, "{fine}");
+    }
+}
