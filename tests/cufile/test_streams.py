@@ -2,10 +2,11 @@
 
 import os
 import threading
+from ctypes import byref, c_void_p
 
 import pytest
 from binding import StreamIo
-from rig import KIB, KINDS, MIB, noise, same
+from rig import KIB, KINDS, MIB, noise, same, wait_until
 
 NOT_READY = 600
 
@@ -146,7 +147,8 @@ def test_a_held_stream_delays_no_other_io(rig):
     lib, data, buffer = rig.lib, noise(2 * MIB), rig.buffer(2 * MIB)
     handle, slow, quick = rig.handle(data), rig.stream(), rig.stream()
     with rig.held(slow):
-        waiting = [lib.enqueue("ReadAsync", handle, buffer.address, slow, MIB) for _ in range(64)]
+        # NVIDIA's driver blocks the caller at 55.
+        waiting = [lib.enqueue("ReadAsync", handle, buffer.address, slow, MIB) for _ in range(48)]
         io = lib.enqueue("ReadAsync", handle, buffer.address, quick, 2 * MIB)
         rig.cuda.synchronize(quick)
         assert io.result == lib.Read(handle, buffer.address, 2 * MIB, 0, 0) == 2 * MIB
@@ -189,6 +191,36 @@ def test_a_capturing_stream_is_refused(rig):
     handle, buffer, stream = rig.handle(b"data"), rig.buffer(4), rig.cuda.stream()
     rig.cuda.call("cuStreamBeginCapture_v2", stream, 2)
     assert rig.lib.ReadAsync(handle, buffer.address, *StreamIo(4).pointers, stream) == 5038
+
+
+def capture_survives_a_read(rig, handle, buffer):
+    stream, relaxed = rig.cuda.stream(), 2
+    rig.cuda.call("cuStreamBeginCapture_v2", stream, relaxed)
+    assert rig.lib.Read(handle, buffer.address, buffer.size, 0, 0) == buffer.size
+    return rig.cuda.status("cuStreamEndCapture", stream, byref(c_void_p())) == 0
+
+
+@pytest.mark.parametrize("size", [100, 5 * MIB])
+def test_a_staged_read_leaves_a_capture_alone(rig, size):
+    rig.env(GPUDIO_ROUTE="staged")
+    data, buffer = noise(size), rig.buffer(size)
+    assert capture_survives_a_read(rig, rig.handle(data), buffer)
+    buffer.holds(data)
+
+
+def test_mapped_cancels_one_capture_at_most_and_says_so(rig):
+    log = rig.folder / "log"
+    rig.env(GPUDIO_ROUTE="mapped", CUFILE_LOGFILE_PATH=log)
+    data, buffer = noise(5 * MIB), rig.buffer(5 * MIB)
+    handle = rig.handle(data)
+    # Unpinning may come after the read has returned.
+    while capture_survives_a_read(rig, handle, buffer):
+        pass
+    wait_until(lambda: "cancelled a graph capture" in log.read_text())
+    mapped = rig.lib.routes("read")["mapped"]
+    assert capture_survives_a_read(rig, handle, buffer)
+    assert rig.lib.routes("read")["mapped"] == mapped
+    buffer.holds(data)
 
 
 @pytest.mark.xfail(strict=True, reason="loading the library's kernel waits for the context's work")

@@ -91,6 +91,15 @@ impl Lanes {
             .clone()
     }
 
+    /// Whether there were any.
+    pub fn cancel_captures(&self) -> bool {
+        let others = self.others.lock().unwrap();
+        let cancelled = others
+            .iter()
+            .filter(|lane| lane.capturing.swap(false, SeqCst));
+        cancelled.count() > 0
+    }
+
     pub fn tails(&self) -> Vec<Fence> {
         let mut tails: Vec<_> = self
             .others

@@ -96,6 +96,7 @@ extern "C" fn cuCtxRecordEvent(context: u64, event: u64) -> Status {
     call("cuCtxRecordEvent", || {
         require(knobs::DRIVER_VERSION.get() >= 12050, NOT_SUPPORTED)?;
         let context = context::get_or_current(context)?;
+        require(!context.lanes.cancel_captures(), STREAM_CAPTURE_UNSUPPORTED)?;
         record(event, context.id, || context.lanes.tails())
     })
 }

@@ -11,6 +11,7 @@ type Status = c_int;
 
 pub(super) const NOT_READY: Status = 600;
 pub(crate) const NOT_SUPPORTED: Status = 801;
+pub(crate) const CAPTURE_UNSUPPORTED: Status = 900;
 
 /// A failure of the CUDA driver.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::cuda::{Channel, Context, Copy, Entered, Event, NOT_SUPPORTED};
+use crate::cuda::{
+    self, CAPTURE_UNSUPPORTED, Channel, Context, Copy, Entered, Event, NOT_SUPPORTED,
+};
 use crate::exec::{Claim, Job, Reservation};
 use crate::process::Process;
 use crate::sync::Mailbox;
@@ -31,7 +33,13 @@ struct Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Ok(entered) = self.context.enter() {
-            let _ = await_lull(&entered);
+            if await_lull(&entered).is_err_and(|error| error.code() == CAPTURE_UNSUPPORTED) {
+                self.context.pins_page_cache.store(false, Relaxed);
+                tracing::error!(
+                    "CUDA cancelled a graph capture because of the mapped route, which this \
+                     context no longer takes; fix: set GPUDIO_ROUTE=staged"
+                );
+            }
             // SAFETY: we pinned it, and it is dropped only after its copy has ended.
             let _ = unsafe { entered.unpin(self.map.address()) };
         }
@@ -39,7 +47,9 @@ impl Drop for Pinned {
 }
 
 /// Returns once all the context's work has just been seen to finish quickly.
-fn await_lull(entered: &Entered) -> Result<()> {
+///
+/// The only call that can tell cancels any graph capture in the context, and none says if there is one.
+fn await_lull(entered: &Entered) -> Result<(), cuda::Error> {
     let event = Event::new(entered)?;
     loop {
         let start = Instant::now();
