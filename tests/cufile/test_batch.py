@@ -201,3 +201,26 @@ def test_deregistering_waits_for_no_other_files_entries(rig):
     lib.HandleDeregister(quick)
     storage.storage_hold(0)
     assert lib.events(batch, 1) == all_complete(10, 1, first=1)
+
+
+@pytest.mark.parametrize("count", [63, 64, 301])
+def test_many_threads_answer_and_count_each_small_entry_once(rig, count):
+    rig.env(GPUDIO_THREADS=8, GPUDIO_MAX_PINNED="4MiB")
+    lib, size = rig.lib, 4 * KIB
+    # The first file ends inside the last entry but one, so the last gets nothing.
+    lengths = [(count - 2) * size + 10, count * size]
+    contents = [noise(length, length) for length in lengths]
+    handles, batch = [rig.handle(data) for data in contents], lib.batch(2 * count)
+    for turn in range(1, 21):
+        buffers = [rig.buffer(count * size) for _ in handles]
+        first, second = (
+            tiles(READ, *pair, size, count) for pair in zip(handles, buffers, strict=True)
+        )
+        assert lib.submit(batch, first) == lib.submit(batch, second, count) == 0
+        ends = {count - 2: (COMPLETE, 10), count - 1: (COMPLETE, 0)}
+        assert lib.events(batch, 2 * count) == all_complete(size, 2 * count) | ends
+        for handle, buffer, data in zip(handles, buffers, contents, strict=True):
+            buffer.holds(data)
+            assert lib.report(handle)["read"]["operations"] == turn * count
+            assert lib.gpu_bytes("read", handle) == turn * len(data)
+    assert lib.gpu_bytes("read") == 20 * sum(lengths)

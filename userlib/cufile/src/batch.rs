@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use gpudio::settings::Prefer;
 use gpudio::{Direction, Error, Request, Transfer};
 use libc::{off_t, timespec};
 
@@ -22,6 +23,8 @@ const CANCELED: c_int = 0x08;
 const COMPLETE: c_int = 0x10;
 const FAILED: c_int = 0x40;
 
+/// Long enough for a batch of small cached reads.
+const CACHED_SPIN: Duration = Duration::from_micros(500);
 /// In poll mode a wait still sleeps after this long: the storage is not fast after all.
 const POLL_SPIN: Duration = Duration::from_millis(10);
 
@@ -43,7 +46,8 @@ pub struct Batch {
     completions: Completions,
     /// Shared with the requests submitted since the last cancel.
     cancel: Mutex<Arc<AtomicBool>>,
-    polls: AtomicBool,
+    /// How long a wait for the last submit's events spins.
+    spin: Mutex<Duration>,
 }
 
 /// An entry that goes to the engine.
@@ -82,41 +86,42 @@ struct Submission {
 }
 
 impl Submission {
-    fn complete(&self, index: usize, result: gpudio::Result<Transfer>) {
-        let Pending {
-            cookie,
-            ref handle,
-            timed,
-        } = self.entries[index];
-        let event = if matches!(result, Err(Error::Cancelled)) {
-            Event {
-                cookie,
+    fn complete(&self, results: Vec<(usize, gpudio::Result<Transfer>)>) {
+        let answer = |(index, result): (usize, _)| {
+            let entry = &self.entries[index];
+            (entry, entry.event(result))
+        };
+        // All that can panic comes before any entry counts as answered.
+        let mut answers: Vec<_> = results.into_iter().map(answer).collect();
+        answers.retain(|(entry, _)| lock(&entry.handle).take().is_some());
+        (self.batch.completions).push(answers.into_iter().map(|(_, event)| event));
+    }
+}
+
+impl Pending {
+    fn event(&self, result: gpudio::Result<Transfer>) -> Event {
+        if matches!(result, Err(Error::Cancelled)) {
+            return Event {
+                cookie: self.cookie,
                 status: CANCELED,
                 result: 0,
-            }
-        } else {
-            let result = result.map_err(Failure::from);
-            if let Some(timed) = timed {
-                Process::get().stats.batch_entry(timed, &result);
-            }
-            event(cookie, result.map(|transfer| transfer.bytes))
-        };
-        if lock(handle).take().is_some() {
-            self.batch.completions.push(event);
+            };
         }
+        let result = result.map_err(Failure::from);
+        if let Some(timed) = self.timed {
+            Process::get().stats.batch_entry(timed, &result);
+        }
+        event(self.cookie, result.map(|transfer| transfer.bytes))
     }
 }
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        for lost in self
-            .entries
-            .iter()
-            .filter(|entry| lock(&entry.handle).is_some())
-        {
-            self.batch
-                .completions
-                .push(event(lost.cookie, Err(Code::Internal.into())));
+        for entry in &self.entries {
+            if lock(&entry.handle).is_some() {
+                let lost = event(entry.cookie, Err(Code::Internal.into()));
+                self.batch.completions.push([lost]);
+            }
         }
     }
 }
@@ -179,18 +184,20 @@ unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
         entries: accepted,
     };
     let Batch {
-        completions, polls, ..
+        completions, spin, ..
     } = &**submission.batch;
-    refused.iter().for_each(|&event| completions.push(event));
+    completions.push(refused.iter().copied());
     let is_small = |limit| entries.iter().all(|entry| entry.size as u64 <= limit);
-    polls.store(session.poll_limit.is_some_and(is_small), Ordering::Relaxed);
+    *lock(spin) = match session.engine.settings().prefer {
+        _ if session.poll_limit.is_some_and(is_small) => POLL_SPIN,
+        Prefer::LowCpu => BRIEF_SPIN,
+        _ => CACHED_SPIN,
+    };
     let timed = submission.entries.iter().filter_map(|entry| entry.timed);
     Process::get()
         .stats
         .batch_entries(timed, refused.len() as u64);
-    session.engine.submit(requests, move |index, result| {
-        submission.complete(index, result)
-    });
+    (session.engine).submit_grouped(requests, move |results| submission.complete(results));
     Ok(())
 }
 
@@ -214,7 +221,7 @@ extern "C" fn cuFileBatchIOSetUp(out: Out<Token>, capacity: c_uint) -> Status {
                 capacity: capacity as usize,
                 completions: Completions::default(),
                 cancel: Mutex::default(),
-                polls: AtomicBool::new(false),
+                spin: Mutex::new(BRIEF_SPIN),
             })?)
         };
         process.stats.call(set_up(), |all| &mut all.batch_setup_ops)
@@ -254,8 +261,7 @@ unsafe extern "C" fn cuFileBatchIOGetStatus(
         Code::InvalidValue.unless(least <= most && !events.is_null())?;
         // SAFETY: it is not null, and the caller passes a time.
         let timeout = (!timeout.is_null()).then(|| unsafe { timeout.read_unaligned() });
-        let polls = batch.polls.load(Ordering::Relaxed);
-        let spin = if polls { POLL_SPIN } else { BRIEF_SPIN };
+        let spin = *lock(&batch.spin);
 
         batch
             .completions

@@ -50,10 +50,12 @@ impl Completions {
         Ok(())
     }
 
-    pub fn push(&self, event: Event) {
+    pub fn push(&self, events: impl IntoIterator<Item = Event>) {
         let mut state = lock(&self.state);
-        state.events.push_back(event);
-        state.in_flight -= 1;
+        for event in events {
+            state.events.push_back(event);
+            state.in_flight -= 1;
+        }
         self.mirror(&state);
         if state.wake_at.is_some_and(|wanted| state.satisfies(wanted)) {
             state.wake_at = None;

@@ -1,22 +1,23 @@
 //! The engine: it opens files, and runs requests.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use once_cell::race::OnceBool;
 
-use crate::exec::{Job, Report, Task};
+use crate::batch::jobs_for;
+use crate::exec::{Job, Results, Task};
 use crate::peer::{Link, Peer};
 use crate::process::Process;
 use crate::registry::Registry;
-use crate::request::LastAllocation;
+use crate::request::Recent;
 use crate::routes::{SMALL_READ, read_small};
 use crate::settings::Settings;
 use crate::stats::{Snapshot, Transfer};
-use crate::sync::{Mailbox, lock};
+use crate::sync::{Mailbox, lock, shielded};
 use crate::sys::io::Ring;
 use crate::{Direction, Error, File, Reason, Request, Result, Route};
 
@@ -103,7 +104,7 @@ impl Engine {
     /// It is not ordered with any CUDA stream. A read is short only at the end of the file, and
     /// leaves the memory past its count untouched.
     pub fn run(&self, request: Request) -> Result<Transfer> {
-        let task = request.prepare(0, &mut LastAllocation::default())?;
+        let task = request.prepare(0, &mut Recent::default())?;
         if let Some(result) = run_if_tiny(&task) {
             task.request.file.record(task.request.direction, &result);
             return result;
@@ -111,11 +112,10 @@ impl Engine {
         let spin = task.request.file.0.tuning.spin;
         let mailbox = Arc::<Mailbox<_>>::default();
         let sender = Arc::clone(&mailbox);
-        Job::new(
-            vec![task],
-            Arc::new(move |_, result| _ = sender.put(result)),
-        )
-        .work();
+        let report = move |results: Results| {
+            (results.into_iter()).for_each(|(_, result)| _ = sender.put(result));
+        };
+        Job::new(vec![task], Arc::new(report)).work();
         mailbox.take(spin)
     }
 
@@ -131,10 +131,12 @@ impl Engine {
             Mailbox::default(),
         ));
         let sender = Arc::clone(&shared);
-        let report = move |index: usize, result| {
-            let (results, left, finished) = &*sender;
-            lock(results)[index] = result;
-            if left.fetch_sub(1, Ordering::AcqRel) == 1 {
+        let report = move |more: Results| {
+            let ((results, left, finished), count) = (&*sender, more.len());
+            let mut results = lock(results);
+            (more.into_iter()).for_each(|(index, result)| results[index] = result);
+            drop(results);
+            if left.fetch_sub(count, Ordering::AcqRel) == count {
                 finished.put(());
             }
         };
@@ -149,10 +151,26 @@ impl Engine {
     /// Starts requests, and returns. `done` gets each one's index and result, once.
     ///
     /// It may be called on any thread, this one included, and must neither block nor run requests.
+    /// If it panics, that goes no further.
     pub fn submit(
         &self,
         requests: Vec<Request>,
         done: impl Fn(usize, Result<Transfer>) + Send + Sync + 'static,
+    ) {
+        self.submit_grouped(requests, move |results| {
+            for (index, result) in results {
+                // A panic over one result must not lose the others.
+                shielded(|| done(index, result));
+            }
+        });
+    }
+
+    /// As [`submit`](Self::submit), but `done` gets the requests that finish together in one call.
+    /// That is faster for small requests, if `done` takes a lock.
+    pub fn submit_grouped(
+        &self,
+        requests: Vec<Request>,
+        done: impl Fn(Vec<(usize, Result<Transfer>)>) + Send + Sync + 'static,
     ) {
         jobs_for(requests, Arc::new(done))
             .into_iter()
@@ -191,36 +209,6 @@ fn run_if_tiny(task: &Task) -> Option<Result<Transfer>> {
         }
         _ => None,
     }
-}
-
-/// Plans requests, reports those that need no work, and groups the rest.
-fn jobs_for(requests: Vec<Request>, report: Report) -> Vec<Arc<Job>> {
-    let mut groups = BTreeMap::<_, Vec<Task>>::new();
-    let mut last = LastAllocation::default();
-    for (index, request) in requests.into_iter().enumerate() {
-        match request.prepare(index, &mut last) {
-            Err(error) => report(index, Err(error)),
-            Ok(task) if task.pieces.is_empty() => {
-                let result = Ok(task.empty_transfer());
-                task.request.file.record(task.request.direction, &result);
-                report(index, result);
-            }
-            Ok(task) => {
-                let file = &task.request.file.0;
-                let written =
-                    (task.request.direction == Direction::Write).then_some(Arc::as_ptr(file));
-                let context = task.context.map(|context| context.id);
-                groups
-                    .entry((Arc::as_ptr(&file.engine.0), context, written))
-                    .or_default()
-                    .push(task);
-            }
-        }
-    }
-    (groups
-        .into_values()
-        .map(|tasks| Job::new(tasks, Arc::clone(&report))))
-    .collect()
 }
 
 impl std::fmt::Debug for Engine {

@@ -30,6 +30,7 @@ pub mod logging;
 pub mod settings;
 pub mod stats;
 
+mod batch;
 mod buffer;
 mod engine;
 mod error;

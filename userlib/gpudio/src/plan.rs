@@ -19,7 +19,7 @@ pub struct Piece {
     pub reason: Option<Reason>,
 }
 
-pub(crate) type Pieces = SmallVec<[Piece; 4]>;
+pub(crate) type Pieces = SmallVec<[Piece; 1]>;
 
 /// The alignments on which the module moves a file's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

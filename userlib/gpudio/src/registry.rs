@@ -168,6 +168,13 @@ impl Engine {
         open().map(Arc::new).map_err(Refused::now)
     }
 
+    /// The length of the registration that starts at `base`, even if its memory has been freed.
+    pub(crate) fn registered_len(&self, base: u64) -> Option<u64> {
+        sync::read(&self.0.registry.by_start)
+            .get(&base)
+            .map(|one| one.len)
+    }
+
     /// Where the registration that starts at `base` ends, if that is before `end`.
     pub(crate) fn registration_end(&self, base: u64, end: u64) -> Option<u64> {
         let by_start = sync::read(&self.0.registry.by_start);

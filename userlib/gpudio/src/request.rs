@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use serde::Serialize;
 
 use crate::cuda::{Allocation, Context, Gpu};
+use crate::engine::Shared;
 use crate::exec::Task;
-use crate::file::{Access, Filesystem};
+use crate::file::{Access, Filesystem, OpenFile};
 use crate::peer::Link;
 use crate::plan::{Facts, Piece, Pieces, Policy, Terms, plan};
 use crate::routes::SMALL_READ;
@@ -47,17 +48,32 @@ pub struct Explanation {
     pub pieces: Vec<Piece>,
 }
 
-/// Remembers the last allocation, since requests that come together mostly share one.
+/// What was learnt for the last request, since those that come together are mostly alike.
 #[derive(Default)]
-pub(crate) struct LastAllocation(Option<Allocation>);
+pub(crate) struct Recent {
+    allocation: Option<Allocation>,
+    registered_len: Memo<(*const Shared, u64), Option<u64>>,
+    peer: Memo<PeerQuestion, Result<Terms, Reason>>,
+}
 
-impl LastAllocation {
+/// The file, the context's id, and the request's direction and forced route.
+type PeerQuestion = (*const OpenFile, u64, Direction, Option<Route>);
+type Memo<Question, Answer> = Option<(Question, Answer)>;
+
+fn recall<Q: PartialEq, A: Copy>(memo: &mut Memo<Q, A>, question: Q, ask: impl FnOnce() -> A) -> A {
+    match memo {
+        Some((last, answer)) if *last == question => *answer,
+        _ => memo.insert((question, ask())).1,
+    }
+}
+
+impl Recent {
     fn holding(&mut self, start: u64, end: u64) -> Result<Option<Allocation>> {
         let same = |last: &Allocation| !last.pieced && (last.start..last.end).contains(&start);
-        if !self.0.as_ref().is_some_and(same) {
-            self.0 = Allocation::at(start)?;
+        if !self.allocation.as_ref().is_some_and(same) {
+            self.allocation = Allocation::at(start)?;
         }
-        match self.0 {
+        match self.allocation {
             Some(allocation) if !allocation.holds(start, end) => Err(Error::OutOfRange),
             found => Ok(found),
         }
@@ -119,7 +135,7 @@ impl Request {
     }
 
     /// Checks and plans the request. A failure is counted here.
-    pub(crate) fn prepare(self, index: usize, last: &mut LastAllocation) -> Result<Task> {
+    pub(crate) fn prepare(self, index: usize, recent: &mut Recent) -> Result<Task> {
         let mut task = Task {
             index,
             context: None,
@@ -133,7 +149,7 @@ impl Request {
             progress: Default::default(),
             request: self,
         };
-        if let Err(error) = fill_in(&mut task, last) {
+        if let Err(error) = fill_in(&mut task, recent) {
             let failure = Err(error);
             task.request.file.record(task.request.direction, &failure);
             failure?;
@@ -142,7 +158,7 @@ impl Request {
     }
 }
 
-fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
+fn fill_in(task: &mut Task, recent: &mut Recent) -> Result<()> {
     let request = &task.request;
     let (file, direction) = (&request.file, request.direction);
     let engine = &file.0.engine;
@@ -159,7 +175,7 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
     let allocation = match &request.booking {
         Some(booking) if end > booking.limit => return Err(Error::OutOfRange),
         Some(booking) => booking.allocation,
-        None => locate(request, start, end, last)?,
+        None => locate(request, start, end, recent)?,
     };
     let context = allocation.and_then(|allocation| allocation.context);
 
@@ -168,13 +184,18 @@ fn fill_in(task: &mut Task, last: &mut LastAllocation) -> Result<()> {
         ..file.0.tuning.policy
     };
     let peer = match context {
-        Some(context) => peer_terms(
-            file,
-            &context.gpu,
-            context.exports_memory,
-            direction,
-            &policy,
-        ),
+        Some(context) => {
+            let question = (Arc::as_ptr(&file.0), context.id, direction, policy.forced);
+            recall(&mut recent.peer, question, || {
+                peer_terms(
+                    file,
+                    &context.gpu,
+                    context.exports_memory,
+                    direction,
+                    &policy,
+                )
+            })
+        }
         None => Err(Reason::Forced),
     };
     let unflushed = request.booking.is_some()
@@ -243,22 +264,22 @@ fn locate(
     request: &Request,
     start: u64,
     end: u64,
-    last: &mut LastAllocation,
+    recent: &mut Recent,
 ) -> Result<Option<Allocation>> {
-    let allocation = last.holding(start, end)?;
+    let allocation = recent.holding(start, end)?;
 
     // An offset may also lead from a GPU buffer into whatever lies beyond it.
     let apart = start != request.base && allocation.is_none_or(|one| request.base < one.start);
     let strayed =
         apart && Allocation::at(request.base)?.is_some_and(|own| !own.holds(request.base, end));
-    match strayed
-        || request
-            .file
-            .0
-            .engine
-            .registration_end(request.base, end)
-            .is_some()
-    {
+    let (engine, base) = (&request.file.0.engine, request.base);
+    let question = (Arc::as_ptr(&engine.0), base);
+    let registered = recall(&mut recent.registered_len, question, || {
+        engine.registered_len(base)
+    });
+    let overruns = registered.is_some_and(|len| end - base > len)
+        && engine.registration_end(base, end).is_some();
+    match strayed || overruns {
         true => Err(Error::OutOfRange),
         false => Ok(allocation),
     }

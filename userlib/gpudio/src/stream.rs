@@ -5,7 +5,7 @@
 //! then on no CUDA call is safe (see `cuda::courier`), so all that needs one is done beforehand.
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::exec::{Demand, STREAM_SLOT};
 use crate::peer::Window;
 use crate::process::Process;
 use crate::stats::Transfer;
-use crate::sync::{Mailbox, lock};
+use crate::sync::{Mailbox, lock, shielded};
 use crate::{Direction, Engine, Error, File, Reason, Request, Result};
 
 /// The part of a stream request that may be decided as late as its turn.
@@ -71,7 +71,7 @@ fn take_turn(turn: &Turn, may_run: Result<()>) {
 }
 
 extern "C" fn stream_arrived(turn: *mut c_void) {
-    let _ = catch_unwind(AssertUnwindSafe(|| {
+    shielded(|| {
         // SAFETY: `queue` leaked this reference for one call of this function.
         let turn = unsafe { Arc::from_raw(turn.cast::<Turn>()) };
         // The driver runs host functions one at a time, so this one must not wait for storage.
@@ -84,7 +84,7 @@ extern "C" fn stream_arrived(turn: *mut c_void) {
         {
             take_turn(&turn, Err(Error::errno(libc::EAGAIN)));
         }
-    }));
+    });
 }
 
 impl<Resolve, Done> StreamOp<Resolve, Done>
@@ -117,8 +117,8 @@ where
             request.booking = booking.cloned();
             file.0.engine.run(request)
         };
-        let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Error::Internal));
-        let _ = catch_unwind(AssertUnwindSafe(|| (self.done)(result)));
+        let result = shielded(run).unwrap_or(Err(Error::Internal));
+        shielded(|| (self.done)(result));
         // Before the file goes: if it holds the engine's last reference, that frees GPU memory.
         booking.iter().for_each(|booking| booking.courier.dismiss());
     }

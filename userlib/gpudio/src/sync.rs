@@ -1,5 +1,6 @@
 //! Locks that outlive a panic, and waits that spin before they sleep.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -9,8 +10,31 @@ use std::time::{Duration, Instant};
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(40);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LOCK_TRIES: usize = 16;
+const PAUSES_BETWEEN_TRIES: usize = 32;
 
+/// A value with cache lines of its own, so that writing it slows no reader of its neighbours.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Apart<T>(pub T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Tries for some microseconds first. Once one thread sleeps on a mutex, all that follow do too,
+/// and each then waits for the one before it to be woken.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    for _ in 0..LOCK_TRIES {
+        match try_lock(mutex) {
+            Some(guard) => return guard,
+            None => (0..PAUSES_BETWEEN_TRIES).for_each(|_| std::hint::spin_loop()),
+        }
+    }
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -32,6 +56,11 @@ pub(crate) fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
 
 pub(crate) fn wait<'a, T>(signal: &Condvar, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
     signal.wait(guard).unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `None` if `work` panics.
+pub(crate) fn shielded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 /// One step of a polling loop that began at `start`: busy for `spin`, then ever longer naps.

@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
 use gpudio::cuda::Gpu;
@@ -298,6 +298,78 @@ fn a_cancelled_or_bad_request_fails_alone() {
         "{results:?}"
     );
     assert!(device.to_vec().unwrap()[..8192] == [vec![GUARD; 4096], noise(4096, 7)].concat());
+}
+
+#[test]
+fn a_cancel_flag_that_is_lowered_again_gives_the_whole_count_or_an_error() {
+    let (data, flag) = (noise(2 * MIB, 3), Arc::new(AtomicBool::new(false)));
+    let (engine, scratch) = (engine(Some(Route::Staged)), scratch(&data));
+    let (file, device) = (
+        open(&engine, &scratch, false),
+        gpu().alloc(data.len()).unwrap(),
+    );
+    let (address, len, watched) = (device.address(), data.len() as u64, Arc::downgrade(&flag));
+    let flicker = std::thread::spawn(move || {
+        while let Some(flag) = watched.upgrade() {
+            flag.fetch_not(Relaxed);
+        }
+    });
+    for _ in 0..300 {
+        // SAFETY: the buffer outlives the request.
+        let read = unsafe { Request::new(&file, Direction::Read, 0, address, 0, len) };
+        match engine.run(read.cancelled_by(Arc::clone(&flag))) {
+            Ok(transfer) => assert_eq!(transfer.bytes, len),
+            Err(error) => assert!(matches!(error, Error::Cancelled), "{error}"),
+        }
+    }
+    drop(flag);
+    flicker.join().unwrap();
+}
+
+#[test]
+fn a_panic_over_one_result_loses_no_other() {
+    let (engine, scratch) = (engine(None), scratch(&noise(MIB, 7)));
+    let (file, device) = (open(&engine, &scratch, false), gpu().alloc(MIB).unwrap());
+    // SAFETY: the buffer outlives the requests, which do not overlap.
+    let read = |at| unsafe { Request::new(&file, Direction::Read, at, device.address(), at, 1) };
+    let (sender, results) = mpsc::channel();
+    engine.submit((0..100).map(read).collect(), move |index, result| {
+        sender.send((index, result.unwrap().bytes)).unwrap();
+        std::panic::resume_unwind(Box::new(()));
+    });
+    let mut results: Vec<_> = results.iter().collect();
+    results.sort();
+    assert_eq!(results, Vec::from_iter((0..100).map(|index| (index, 1))));
+}
+
+#[test]
+fn a_stream_request_keeps_to_the_registrations_of_its_files_engine() {
+    let (own, other, scratch) = (engine(None), engine(None), scratch(&noise(MIB, 9)));
+    let (device, stream) = (gpu().alloc(MIB).unwrap(), gpu().stream().unwrap());
+    own.register(device.address(), 8192).unwrap();
+    other.register(device.address(), 4096).unwrap();
+    let (sender, results) = mpsc::channel();
+    for len in [8192, 8193] {
+        let sender = sender.clone();
+        let op = StreamOp {
+            file: open(&own, &scratch, false),
+            direction: Direction::Read,
+            base: device.address(),
+            expected_len: len,
+            resolve: move || {
+                Ok(Extent {
+                    len,
+                    ..Extent::default()
+                })
+            },
+            done: move |result| sender.send(result).unwrap(),
+        };
+        // SAFETY: the stream is drained before the buffer goes.
+        unsafe { other.enqueue(stream.raw(), op) }.unwrap();
+    }
+    stream.synchronize().unwrap();
+    assert_eq!(results.try_recv().unwrap().unwrap().bytes, 8192);
+    assert!(matches!(results.try_recv(), Ok(Err(Error::OutOfRange))));
 }
 
 #[test]

@@ -88,12 +88,10 @@ impl Context {
     /// All ranges must be valid.
     unsafe fn upload_together(&'static self, copies: &[Copy]) -> Result<(), Error> {
         let entered = self.enter()?;
-        entered.with_channel(|Channel { stream, event }| {
+        entered.with_channel(|Channel { stream, .. }| {
             // SAFETY: the caller vouches for the ranges, and we wait for the copies either way.
             unsafe { stream.copy(&entered, Direction::Read, copies) }
-                // Polling an event answers half a microsecond sooner than synchronising.
-                .and_then(|()| event.mark(&entered, stream))
-                .and_then(|()| event.wait(&entered, SPIN))
+                .and_then(|()| stream.wait(&entered, SPIN))
                 .inspect_err(|_| drop(stream.drain(&entered)))
         })?
     }

@@ -150,6 +150,13 @@ impl Stream {
         unsafe { self.raw().drain(entered) }
     }
 
+    /// Spins for `spin`, then naps.
+    pub(super) fn wait(&self, entered: &Entered, spin: Duration) -> Result<(), Error> {
+        // SAFETY: the stream is live.
+        let query = || unsafe { entered.context.driver.cuStreamQuery(self.handle) };
+        poll(spin, || is_ready(query()))
+    }
+
     /// Queues copies, to the device for a read and from it for a write, in as few calls as it can.
     ///
     /// # Safety
@@ -303,19 +310,12 @@ impl Event {
 
     pub(super) fn is_reached(&self, entered: &Entered) -> Result<bool, Error> {
         // SAFETY: the event is live.
-        match unsafe { entered.context.driver.cuEventQuery(self.handle) } {
-            Err(error) if error.code() == NOT_READY => Ok(false),
-            other => other.map(|()| true),
-        }
+        is_ready(unsafe { entered.context.driver.cuEventQuery(self.handle) })
     }
 
-    /// Spins for `spin`, then naps. The driver's own wait would spin throughout.
+    /// Spins for `spin`, then naps.
     pub(crate) fn wait(&self, entered: &Entered, spin: Duration) -> Result<(), Error> {
-        let start = Instant::now();
-        while !self.is_reached(entered)? {
-            crate::sync::back_off(start, spin);
-        }
-        Ok(())
+        poll(spin, || self.is_reached(entered))
     }
 }
 
@@ -326,4 +326,20 @@ impl Drop for Event {
             let _ = unsafe { entered.context.driver.cuEventDestroy_v2(self.handle) };
         }
     }
+}
+
+fn is_ready(answer: Result<(), Error>) -> Result<bool, Error> {
+    match answer {
+        Err(error) if error.code() == NOT_READY => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+/// The driver's own waits would spin throughout.
+fn poll(spin: Duration, is_done: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
+    let start = Instant::now();
+    while !is_done()? {
+        crate::sync::back_off(start, spin);
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::job::Results;
 use super::{Job, Task};
 use crate::plan::is_unavoidable;
 use crate::{Error, Reason, Result, Route};
@@ -9,9 +10,17 @@ use crate::{Error, Reason, Result, Route};
 #[derive(Clone, Copy)]
 pub(super) struct Part {
     pub task: usize,
+    /// Where the request starts in the file.
+    pub origin: u64,
     pub offset: u64,
     pub len: u64,
     pub reason: Option<Reason>,
+}
+
+impl Part {
+    pub(super) fn file_offset(&self) -> u64 {
+        self.origin + self.offset
+    }
 }
 
 /// A part that one thread must settle or pass on. If it is dropped instead, its request fails.
@@ -33,7 +42,7 @@ impl<'a> Claim<'a> {
     }
 
     pub(crate) fn file_offset(&self) -> u64 {
-        self.task().request.file_offset + self.part.offset
+        self.part.file_offset()
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -55,8 +64,8 @@ impl<'a> Claim<'a> {
     }
 
     /// Reports how many bytes arrived. Fewer than all means that the file ended there.
-    pub(crate) fn settle(mut self, moved: Result<u64>) {
-        self.settle_in_place(moved);
+    pub(crate) fn settle(self, moved: Result<u64>) {
+        Settlement::new(self.job).add(self, moved);
     }
 
     pub(crate) fn settle_whole(self, result: Result<()>) {
@@ -83,26 +92,44 @@ impl<'a> Claim<'a> {
             }
         }
     }
-
-    fn settle_in_place(&mut self, moved: Result<u64>) {
-        let (task, len) = (self.task(), std::mem::take(&mut self.part.len));
-        if len == 0 {
-            return;
-        }
-        if let Some(result) = task.settle(
-            (self.part.offset, len),
-            (self.route, self.part.reason),
-            moved,
-        ) {
-            self.job.finish(task, result);
-        }
-    }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if self.part.len != 0 {
-            self.settle_in_place(Err(Error::Internal));
+            self.split(u64::MAX).settle(Err(Error::Internal));
+        }
+    }
+}
+
+/// Settles claims, and when dropped reports the requests that they have finished. Reporting writes
+/// memory that all threads share, which costs as much for one request as for many.
+pub(crate) struct Settlement<'a> {
+    job: &'a Job,
+    finished: Results,
+}
+
+impl<'a> Settlement<'a> {
+    pub(crate) fn new(job: &'a Job) -> Self {
+        let finished = Results::new();
+        Settlement { job, finished }
+    }
+
+    /// As [`Claim::settle`].
+    pub(crate) fn add(&mut self, mut claim: Claim<'a>, moved: Result<u64>) {
+        let (part, route) = (claim.part, claim.route);
+        if std::mem::take(&mut claim.part.len) != 0 {
+            let result =
+                (claim.task()).settle((part.offset, part.len), (route, part.reason), moved);
+            (self.finished).extend(result.map(|result| (part.task, result)));
+        }
+    }
+}
+
+impl Drop for Settlement<'_> {
+    fn drop(&mut self) {
+        if !self.finished.is_empty() {
+            self.job.finish(std::mem::take(&mut self.finished));
         }
     }
 }

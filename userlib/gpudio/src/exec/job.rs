@@ -4,30 +4,30 @@
 //! none is left, and recruits more threads while that pays. A part that its route cannot finish
 //! moves to a later route's queue. The thread that settles a request's last part reports it.
 
-use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 use super::claim::{Claim, Claims, Part};
 use super::pace::Pace;
 use super::pool::Started;
+use super::queue::{Limit, Queues};
 use super::{Task, Tuning};
 use crate::cuda::Context;
 use crate::process::Process;
 use crate::routes::{self, WriteMapping};
 use crate::stats::Transfer;
 use crate::stream::Booking;
-use crate::sync::lock;
+use crate::sync::{Apart, lock, shielded};
 use crate::sys::cpu::Node;
 use crate::{Direction, Engine, Error, Result, Route};
 
-/// Takes each request's index and result, once.
-pub(crate) type Report = Arc<dyn Fn(usize, Result<Transfer>) + Send + Sync>;
+/// The indices and results of requests that have finished together.
+pub(crate) type Results = Vec<(usize, Result<Transfer>)>;
+/// Takes each request's result once.
+pub(crate) type Report = Arc<dyn Fn(Results) + Send + Sync>;
 
 /// Sleeping threads that one thread wakes at a time. Those wake others, so nobody pays for all.
 const WAKE_UPS: usize = 2;
-const ROUTES: usize = Route::ALL.len();
 
 /// Its tasks share an engine, a direction and a context, and writes share a file.
 pub(crate) struct Job {
@@ -36,51 +36,29 @@ pub(crate) struct Job {
     pub context: Option<&'static Context>,
     pub tuning: Tuning,
     pub write_mapping: WriteMapping,
+    /// The largest of its files' blocks.
+    pub block: u64,
     pub(super) tasks: Vec<Task>,
     host_pace: Pace,
-    queues: Mutex<[Queue; ROUTES]>,
+    queues: Apart<Queues>,
     /// Threads that have joined, or are on their way.
-    threads: AtomicUsize,
-    ending: Mutex<Ending>,
+    threads: Apart<AtomicUsize>,
+    ending: Apart<Ending>,
     report: Report,
 }
 
-/// The last result waits until no thread is in a route, since on receiving it the caller may
+/// The last results wait until no thread is in a route, since on receiving them the caller may
 /// destroy its context or exit, which CUDA does not allow during a call.
 #[derive(Default)]
 struct Ending {
-    in_routes: usize,
-    reported: usize,
-    last: Option<(usize, Result<Transfer>)>,
-}
-
-#[derive(Default)]
-struct Queue {
-    parts: VecDeque<Part>,
-    bytes: u64,
-}
-
-impl Queue {
-    fn push(&mut self, part: Part) {
-        self.bytes += part.len;
-        self.parts.push_back(part);
-    }
+    in_routes: AtomicUsize,
+    finished: AtomicUsize,
+    last: Mutex<Results>,
 }
 
 impl Job {
     /// `tasks` is not empty, and neither is any task.
     pub(crate) fn new(tasks: Vec<Task>, report: Report) -> Arc<Job> {
-        let mut queues: [Queue; ROUTES] = Default::default();
-        for (index, task) in tasks.iter().enumerate() {
-            for piece in &task.pieces {
-                queues[piece.route as usize].push(Part {
-                    task: index,
-                    offset: piece.offset,
-                    len: piece.len,
-                    reason: piece.reason,
-                });
-            }
-        }
         let first = &tasks[0];
         let file = &first.request.file.0;
         let write_mapping = WriteMapping::for_tasks(&tasks);
@@ -91,9 +69,10 @@ impl Job {
             tuning: file.tuning,
             host_pace: Pace::of_host_io(&tasks, &file.tuning, write_mapping.writers()),
             write_mapping,
-            queues: Mutex::new(queues),
-            threads: AtomicUsize::new(1),
-            ending: Mutex::default(),
+            block: (tasks.iter().map(|task| task.descriptor().block)).fold(1, u64::max),
+            queues: Apart(Queues::of(&tasks)),
+            threads: Apart(AtomicUsize::new(1)),
+            ending: Apart::default(),
             tasks,
             report,
         })
@@ -119,46 +98,37 @@ impl Job {
     /// Works until every part is claimed. Other threads may still be settling theirs.
     pub(crate) fn work(self: &Arc<Job>) {
         let mut stays = true;
-        while let Some(route) = stays.then(|| self.enter_route()).flatten() {
-            let ran = catch_unwind(AssertUnwindSafe(|| {
-                self.recruit(route);
-                routes::run(route, self)
-            }));
-            if let Err(error) = ran.unwrap_or(Err(Error::Internal)) {
-                stays = self.fail_alone(route, error);
+        while stays && !self.leaves_for_want_of_work() {
+            // Counted first: whoever then finds a part waiting holds the last results back.
+            self.ending.in_routes.fetch_add(1, SeqCst);
+            if let Some(route) = self.queues.next_route() {
+                let ran = shielded(|| {
+                    self.recruit(route);
+                    routes::run(route, self)
+                });
+                if let Err(error) = ran.unwrap_or(Err(Error::Internal)) {
+                    stays = self.fail_alone(route, error);
+                }
             }
-            let mut ending = lock(&self.ending);
-            ending.in_routes -= 1;
-            let is_last = ending.in_routes == 0;
-            let last = ending.last.take_if(|_| is_last);
-            drop(ending);
-            last.into_iter()
-                .for_each(|(index, result)| self.deliver(index, result));
+            if self.ending.in_routes.fetch_sub(1, SeqCst) == 1 {
+                self.deliver_last();
+            }
         }
     }
 
-    /// The next route with work. If there is none, the thread has left the job.
-    fn enter_route(&self) -> Option<Route> {
-        let queues = lock(&self.queues);
-        let route =
-            (Route::ALL.iter().copied()).find(|&route| !queues[route as usize].parts.is_empty());
-        match route {
-            Some(_) => lock(&self.ending).in_routes += 1,
-            None => _ = self.threads.fetch_sub(1, Relaxed),
-        }
-        route
+    fn leaves_for_want_of_work(&self) -> bool {
+        let is_idle = || self.queues.next_route().is_none();
+        // Under the lock, or `fail_alone` could count on this thread for a part that came since.
+        let leave = || is_idle().then(|| self.threads.fetch_sub(1, Relaxed));
+        is_idle() && self.queues.frozen(leave).is_some()
     }
 
     /// For a thread that could not start a route, for want of memory or a stream. It leaves the
     /// work to the others. The last one stays, and fails a part, which stops that part's request.
     fn fail_alone(&self, route: Route, error: Error) -> bool {
-        let queues = lock(&self.queues);
         let one_fewer = |threads: usize| (threads > 1).then(|| threads - 1);
-        let stays = self
-            .threads
-            .fetch_update(Relaxed, Relaxed, one_fewer)
-            .is_err();
-        drop(queues);
+        let leave = || self.threads.fetch_update(Relaxed, Relaxed, one_fewer);
+        let stays = self.queues.frozen(leave).is_err();
         if let Some(claim) = stays
             .then(|| self.claim(route, u64::MAX, 1, |_| 1).pop())
             .flatten()
@@ -169,24 +139,44 @@ impl Job {
     }
 
     pub(super) fn requeue(&self, route: Route, part: Part) {
-        lock(&self.queues)[route as usize].push(part);
+        self.queues.push(route, part);
     }
 
-    pub(super) fn finish(&self, task: &Task, result: Result<Transfer>) {
-        task.request.file.record(self.direction, &result);
-        let mut ending = lock(&self.ending);
-        ending.reported += 1;
-        if ending.reported == self.tasks.len() {
-            ending.last = Some((task.index, result));
-            return;
+    /// Counts and reports requests, given by their place in `tasks`.
+    pub(super) fn finish(&self, mut results: Results) {
+        let file = |place: &usize| &self.tasks[*place].request.file;
+        let alike = results.chunk_by(|(one, first), (other, second)| {
+            Arc::ptr_eq(&file(one).0, &file(other).0)
+                && matches!((first, second), (Ok(first), Ok(second)) if first == second)
+        });
+        for run in alike {
+            let (place, result) = &run[0];
+            // The log's subscriber is the caller's code too.
+            shielded(|| file(place).record_times(self.direction, result, run.len() as u64));
         }
-        drop(ending);
-        self.deliver(task.index, result);
+        for (place, _) in &mut results {
+            *place = self.tasks[*place].index;
+        }
+        let count = results.len();
+        match self.ending.finished.fetch_add(count, SeqCst) + count == self.tasks.len() {
+            true => *lock(&self.ending.last) = results,
+            false => self.deliver(results),
+        }
     }
 
-    fn deliver(&self, index: usize, result: Result<Transfer>) {
+    fn deliver_last(&self) {
+        let mut last = lock(&self.ending.last);
+        // A thread that has entered a route since will come here too.
+        if self.ending.in_routes.load(SeqCst) == 0 && !last.is_empty() {
+            let results = std::mem::take(&mut *last);
+            drop(last);
+            self.deliver(results);
+        }
+    }
+
+    fn deliver(&self, results: Results) {
         // A caller's panic must not unwind past copies that are still in flight.
-        let _ = catch_unwind(AssertUnwindSafe(|| (self.report)(index, result)));
+        shielded(|| (self.report)(results));
     }
 
     /// That of a stream request, which has a job to itself.
@@ -200,8 +190,7 @@ impl Job {
 
     /// The bytes and parts that wait for a route.
     pub(crate) fn backlog(&self, route: Route) -> (u64, usize) {
-        let queue = &lock(&self.queues)[route as usize];
-        (queue.bytes, queue.parts.len())
+        self.queues.backlog(route)
     }
 
     /// Brings in threads for the claims that wait beyond the caller's next one.
@@ -240,51 +229,36 @@ impl Job {
     pub(crate) fn claim(
         &self,
         route: Route,
-        mut room: u64,
-        most: usize,
+        room: u64,
+        parts: usize,
         block: impl Fn(&Task) -> u64,
     ) -> Claims<'_> {
-        let (mut claims, mut dropped) = (Claims::new(), Vec::new());
-        let mut queues = lock(&self.queues);
-        let queue = &mut queues[route as usize];
-        while let Some(waiting) = queue.parts.front_mut().filter(|_| claims.len() < most) {
-            let task = &self.tasks[waiting.task];
-            let (block, mut part) = (block(task).max(1), *waiting);
-            let skew = (task.request.file_offset + part.offset) % block;
-            let fits = (room - room % block).saturating_sub(skew);
-            let over = task.request.is_cancelled() || task.has_stopped_before(part.offset);
-            if !over && part.len > fits {
-                // Cutting is for parts that no claim could hold; others wait for the next claim.
-                if !claims.is_empty() {
-                    break;
+        let block = |part: &Part| block(&self.tasks[part.task]);
+        let is_over = |part: &Part| {
+            let task = &self.tasks[part.task];
+            task.is_cancelled() || task.has_stopped_before(part.offset)
+        };
+        let mut claims = Claims::new();
+        while claims.is_empty() {
+            let taken = (self.queues).take(route, Limit { room, parts }, block, is_over);
+            if taken.is_empty() {
+                break;
+            }
+            claims.reserve(taken.len());
+            for part in taken {
+                let claim = Claim {
+                    job: self,
+                    route,
+                    part,
+                };
+                match is_over(&part) {
+                    false => claims.push(claim),
+                    true if claim.task().is_cancelled() => {
+                        claim.settle(Err(Error::Cancelled));
+                    }
+                    true => claim.settle(Ok(0)),
                 }
-                part.len = fits.max(block - skew).min(part.len);
             }
-            (waiting.offset, waiting.len) = (waiting.offset + part.len, waiting.len - part.len);
-            if waiting.len == 0 {
-                queue.parts.pop_front();
-            }
-            queue.bytes -= part.len;
-            let claim = Claim {
-                job: self,
-                route,
-                part,
-            };
-            if over {
-                dropped.push(claim);
-            } else {
-                room = room.saturating_sub((skew + part.len).next_multiple_of(block));
-                claims.push(claim);
-            }
-        }
-        drop(queues);
-        for claim in dropped {
-            let cancelled = claim.task().request.is_cancelled();
-            claim.settle(if cancelled {
-                Err(Error::Cancelled)
-            } else {
-                Ok(0)
-            });
         }
         claims
     }

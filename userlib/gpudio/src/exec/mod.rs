@@ -5,10 +5,11 @@ mod job;
 mod pace;
 mod pinned;
 mod pool;
+mod queue;
 mod task;
 
-pub(crate) use claim::{Claim, Claims};
-pub(crate) use job::{Job, Report};
+pub(crate) use claim::{Claim, Claims, Settlement};
+pub(crate) use job::{Job, Report, Results};
 pub(crate) use pace::{LONG_READ, Tuning};
 pub(crate) use pinned::{Block, Demand, PinnedPool, Reservation, SMALL_SLOT, STREAM_SLOT};
 pub(crate) use pool::{Pool, Work};

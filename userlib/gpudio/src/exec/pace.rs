@@ -87,6 +87,8 @@ pub(crate) struct Pace {
     pub width: usize,
     /// The most bytes in one claim.
     pub bytes: u64,
+    /// Those in a thread's first claim. Its claims double from there, so that the link starts early.
+    pub first_bytes: u64,
     /// The most parts in one claim.
     pub parts: usize,
     /// Whether data is to leave the reading core's cache before it is copied.
@@ -102,6 +104,7 @@ impl Pace {
         let pace = |width: usize, bytes, parts| Pace {
             width,
             bytes,
+            first_bytes: bytes,
             parts,
             demotes: false,
         };
@@ -153,6 +156,7 @@ impl Pace {
         let bytes = share.max(SMALL_SLOT as u64).min(most);
         Pace {
             demotes: tuning.demotes && !long && total >= LEAST_TO_DEMOTE,
+            first_bytes: if small { SMALL_SLOT as u64 / 2 } else { bytes },
             ..pace(
                 tuning.threads,
                 bytes,
@@ -173,6 +177,7 @@ impl Pace {
         Some(Pace {
             width,
             bytes,
+            first_bytes: bytes,
             parts,
             demotes: false,
         })

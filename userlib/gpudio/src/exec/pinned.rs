@@ -6,12 +6,14 @@
 //! Stream requests have blocks of their own. They cannot pin one when their turn comes, nor wait
 //! for one whose holder may be stuck in a CUDA call behind their stream.
 
-use std::collections::HashMap;
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Condvar, Mutex};
 
 use crate::Result;
 use crate::cuda::{Allocation, Context};
-use crate::sync::{lock, wait};
+use crate::sync::{Apart, lock, wait};
+use crate::sys::cpu;
 use crate::sys::io::Ring;
 use crate::sys::map::Map;
 
@@ -19,22 +21,25 @@ use crate::sys::map::Map;
 pub(crate) const SMALL_SLOT: usize = 128 << 10;
 pub(crate) const STREAM_SLOT: usize = 512 << 10;
 const MOST_STREAM_BLOCKS: usize = 32;
+const SHELVES: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct PinnedPool {
     state: Mutex<State>,
+    /// Idle ordinary blocks, by the CPU that last used them, so that a job's threads seldom meet here.
+    shelves: [Apart<Mutex<Vec<Memory>>>; SHELVES],
+    /// Threads that wait for a block. They hold `state` from their last look until they sleep.
+    waiting: AtomicUsize,
     returned: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Memory>,
     /// Bytes in ordinary blocks, idle or lent.
     ordinary: u64,
     /// Bytes in the blocks of streams, and of page cache that `mapped` holds.
     other: u64,
     streams: HashMap<u64, StreamBlocks>,
-    waiting: usize,
 }
 
 /// One context's.
@@ -42,6 +47,8 @@ struct State {
 struct StreamBlocks {
     made: usize,
     wanted: usize,
+    /// By serial.
+    idle: BTreeMap<usize, Memory>,
 }
 
 struct Memory {
@@ -83,11 +90,6 @@ impl State {
     fn has_room(&self, ordinary: u64, other: u64, budget: u64) -> bool {
         (self.ordinary + ordinary).max(budget / 8) + (self.other + other).max(budget / 8) <= budget
     }
-
-    fn take_idle(&mut self, suits: impl Fn(&Memory) -> bool) -> Option<Memory> {
-        let place = self.idle.iter().rposition(suits)?;
-        Some(self.idle.remove(place))
-    }
 }
 
 impl PinnedPool {
@@ -119,31 +121,27 @@ impl PinnedPool {
         let largest = (budget as usize / 2) & !(2 * SMALL_SLOT - 1);
         let mut len = (2 * slot_len).min(largest).max(2 * SMALL_SLOT);
         let node = context.node.map(|node| node.id);
-        let ordinary = |memory: &Memory| memory.for_streams.is_none();
-        let mut state = lock(&self.state);
-        loop {
-            let fits = |memory: &Memory| {
-                ordinary(memory) && memory.map.len() == len && memory.node == node
-            };
-            if let Some(memory) = state.take_idle(fits) {
-                return Ok(memory);
-            }
+
+        let fits = |memory: &Memory| memory.map.len() == len && memory.node == node;
+        if let Some(memory) = self.take_idle(fits) {
+            return Ok(memory);
+        }
+        let idle = self.await_return(|state| {
             if state.ordinary == 0 && !state.has_room(len as u64, 0, budget) {
                 len = ((budget as usize / 8) & !(2 * SMALL_SLOT - 1)).max(2 * SMALL_SLOT);
             }
             if state.ordinary == 0 || state.has_room(len as u64, 0, budget) {
                 state.ordinary += len as u64;
-                drop(state);
-                return allocate(context, len, None).inspect_err(|_| {
-                    lock(&self.state).ordinary -= len as u64;
-                    self.returned.notify_all();
-                });
+                return Some(None);
             }
-            if let Some(memory) = state.take_idle(ordinary) {
-                return Ok(memory);
-            }
-            state = self.await_return(state);
-        }
+            self.take_idle(|_| true).map(Some)
+        });
+        idle.map(Ok).unwrap_or_else(|| {
+            allocate(context, len, None).inspect_err(|_| {
+                lock(&self.state).ordinary -= len as u64;
+                self.returned.notify_all();
+            })
+        })
     }
 
     /// Provides blocks for a stream request, beside those for the ones already queued: as many as
@@ -164,7 +162,7 @@ impl PinnedPool {
             usable: 0,
         };
         loop {
-            let StreamBlocks { made, wanted } = *state.streams.entry(context.id).or_default();
+            let StreamBlocks { made, wanted, .. } = *state.streams.entry(context.id).or_default();
             demand.usable = made;
             if made > 0
                 && (made >= wanted.min(MOST_STREAM_BLOCKS) || !state.has_room(0, LEN, budget))
@@ -177,9 +175,10 @@ impl PinnedPool {
             state = lock(&self.state);
             match memory {
                 Ok(memory) => {
-                    let made = &mut state.streams.entry(context.id).or_default().made;
+                    let StreamBlocks { made, idle, .. } =
+                        state.streams.entry(context.id).or_default();
                     let serial = std::mem::replace(made, *made + 1);
-                    state.idle.push(Memory { serial, ..memory });
+                    idle.insert(serial, Memory { serial, ..memory });
                     self.returned.notify_all();
                 }
                 Err(error) => {
@@ -212,11 +211,40 @@ impl PinnedPool {
         }
     }
 
-    fn await_return<'a>(&self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
-        state.waiting += 1;
-        state = wait(&self.returned, state);
-        state.waiting -= 1;
-        state
+    /// Looks on this CPU's shelf first.
+    fn take_idle(&self, suits: impl Fn(&Memory) -> bool) -> Option<Memory> {
+        let (before, from_own) = self.shelves.split_at(cpu::current() % SHELVES);
+        from_own.iter().chain(before).find_map(|shelf| {
+            let mut shelf = lock(shelf);
+            let place = shelf.iter().rposition(&suits)?;
+            Some(shelf.remove(place))
+        })
+    }
+
+    fn put_back(&self, memory: Memory) {
+        if let Some(context) = memory.for_streams {
+            let streams = &mut lock(&self.state).streams;
+            (streams.entry(context).or_default().idle).insert(memory.serial, memory);
+        } else {
+            lock(&self.shelves[cpu::current() % SHELVES]).push(memory);
+        }
+        if self.waiting.load(SeqCst) > 0 {
+            drop(lock(&self.state));
+            self.returned.notify_all();
+        }
+    }
+
+    /// Repeats `attempt` whenever a block has come back.
+    fn await_return<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+        let mut state = lock(&self.state);
+        self.waiting.fetch_add(1, SeqCst);
+        loop {
+            if let Some(found) = attempt(&mut state) {
+                self.waiting.fetch_sub(1, SeqCst);
+                return found;
+            }
+            state = wait(&self.returned, state);
+        }
     }
 }
 
@@ -244,18 +272,14 @@ fn allocate(context: &'static Context, len: usize, for_streams: Option<u64>) -> 
 }
 
 impl Demand {
-    /// One of the blocks that it has provided. Makes no CUDA call.
+    /// The newest of the blocks that it may use, since earlier requests have only the older ones.
+    /// Makes no CUDA call.
     pub(crate) fn take(&self) -> Block {
-        let suits = |memory: &Memory| {
-            memory.for_streams == Some(self.context) && memory.serial < self.usable
-        };
-        let mut state = lock(&self.pool.state);
-        loop {
-            match state.take_idle(suits) {
-                Some(memory) => return self.pool.lend(memory),
-                None => state = self.pool.await_return(state),
-            }
-        }
+        self.pool.lend(self.pool.await_return(|state| {
+            let idle = &mut state.streams.get_mut(&self.context)?.idle;
+            let (&serial, _) = idle.range(..self.usable).next_back()?;
+            idle.remove(&serial)
+        }))
     }
 }
 
@@ -287,10 +311,8 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut state = lock(&self.pool.state);
-        state.idle.extend(self.memory.take());
-        if state.waiting > 0 {
-            self.pool.returned.notify_all();
+        if let Some(memory) = self.memory.take() {
+            self.pool.put_back(memory);
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::sync::{Mailbox, lock};
+use crate::sync::{Mailbox, lock, shielded};
 use crate::sys;
 
 pub(crate) type Work = Box<dyn FnOnce() + Send>;
@@ -100,7 +100,7 @@ impl Pool {
         while let Some((work, then)) = self.next_order(&mailbox, linger) {
             linger = then;
             // The work reports its own failures; the thread must live to keep the count true.
-            let _ = catch_unwind(AssertUnwindSafe(work));
+            shielded(work);
         }
     }
 

@@ -1,6 +1,6 @@
 //! A planned request, and its progress.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Weak};
 
 use crate::cuda::{Context, Mapping};
@@ -11,6 +11,7 @@ use crate::stats::Transfer;
 use crate::sync::lock;
 use crate::{Error, Reason, Request, Result, Route};
 
+/// Small, because other cores read what one has planned, and a batch has many.
 pub(crate) struct Task {
     /// Its place among the requests that were submitted together.
     pub index: usize,
@@ -37,13 +38,14 @@ pub(crate) struct Progress {
     state: Mutex<State>,
     /// One more than the offset from which work is pointless; 0 while there is none.
     stop: AtomicU64,
+    cancelled: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
     settled: u64,
     transfer: Transfer,
-    error: Option<Error>,
+    error: Option<Box<Error>>,
 }
 
 impl Task {
@@ -69,6 +71,14 @@ impl Task {
         transfer
     }
 
+    /// Once true, always true, even if the caller lowers the flag: its parts are no longer cut to fit.
+    pub(super) fn is_cancelled(&self) -> bool {
+        if self.request.is_cancelled() {
+            self.progress.cancelled.store(true, Relaxed);
+        }
+        self.progress.cancelled.load(Relaxed)
+    }
+
     /// Whether the file has ended before `offset`, or the request has failed.
     pub(crate) fn has_stopped_before(&self, offset: u64) -> bool {
         (1..=offset + 1).contains(&self.progress.stop.load(Relaxed))
@@ -88,7 +98,7 @@ impl Task {
                 (moved < len).then_some(offset + moved)
             }
             Err(error) => {
-                state.error.get_or_insert(error);
+                state.error.get_or_insert_with(|| Box::new(error));
                 Some(0)
             }
         };
@@ -103,7 +113,7 @@ impl Task {
             if let Some(end) = self.progress.stop.load(Relaxed).checked_sub(1) {
                 transfer.bytes = transfer.bytes.min(end);
             }
-            state.error.take().map_or(Ok(transfer), Err)
+            state.error.take().map_or(Ok(transfer), |error| Err(*error))
         })
     }
 }

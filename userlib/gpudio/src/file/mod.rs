@@ -47,6 +47,8 @@ pub struct FileFacts {
 #[derive(Clone)]
 pub struct File(pub(crate) Arc<OpenFile>);
 
+/// Aligned, so that the threads which read it are not slowed by those that count its references.
+#[repr(align(64))]
 pub(crate) struct OpenFile {
     pub engine: Engine,
     pub descriptor: Descriptor,
@@ -115,6 +117,11 @@ impl File {
 
     /// Counts a finished request, for the file and the process, and logs what is news.
     pub(crate) fn record(&self, direction: Direction, result: &Result<Transfer>) {
+        self.record_times(direction, result, 1);
+    }
+
+    /// The same for several requests with one result.
+    pub(crate) fn record_times(&self, direction: Direction, result: &Result<Transfer>, times: u64) {
         let (counters, fd) = (
             self.0.counters.get_or_init(Box::default),
             self.0.descriptor.fd,
@@ -124,7 +131,9 @@ impl File {
             Ok(transfer) => {
                 for share in transfer.shares() {
                     let (bytes, route) = (share.bytes, share.route);
-                    tracing::trace!("fd {fd}: {direction} of {bytes} bytes by {route}");
+                    for _ in 0..times {
+                        tracing::trace!("fd {fd}: {direction} of {bytes} bytes by {route}");
+                    }
                     if let Some(reason) = share.reason.filter(|&reason| counters.is_new(reason)) {
                         tracing::info!(
                             "fd {fd}: {direction} by {route}: {reason}; fix: {}",
@@ -134,10 +143,10 @@ impl File {
                 }
             }
         }
-        counters.record(direction, result.as_ref().ok());
+        counters.record(direction, result.as_ref().ok(), times);
         Process::get()
             .counters
-            .record(direction, result.as_ref().ok());
+            .record(direction, result.as_ref().ok(), times);
     }
 }
 

@@ -16,7 +16,7 @@ use self::copier::Copier;
 use crate::exec::Job;
 use crate::{Direction, Error, Result, Route};
 
-pub(crate) use staged::{SMALL_READ, read_small};
+pub(crate) use staged::{SMALL_COPY, SMALL_READ, read_small};
 pub(crate) use write_mapping::WriteMapping;
 
 /// Returns once the route's queue is empty. Fails only before it has claimed anything.

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::carrier::{Carrier, Underway};
 use crate::cuda::{Context, Copy};
-use crate::exec::{Block, Claim, Claims, Job, LONG_READ, SMALL_SLOT, Task};
+use crate::exec::{Block, Claim, Claims, Job, LONG_READ, SMALL_SLOT, Settlement, Task};
 use crate::file::Access;
 use crate::process::Process;
 use crate::sys::cache;
@@ -18,7 +18,7 @@ use crate::{Direction, Result, Route};
 /// The largest read that [`read_small`] takes: its whole blocks fit in two small slots.
 pub(crate) const SMALL_READ: u64 = SMALL_SLOT as u64;
 /// Up to here a copy takes as long whatever its size.
-const SMALL_COPY: usize = 16 << 10;
+pub(crate) const SMALL_COPY: u64 = 16 << 10;
 
 /// A claim's place in a slot: whole blocks of the file, and the claim's bytes among them.
 struct Placed<'a> {
@@ -68,7 +68,7 @@ fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
 }
 
 fn place(claims: Claims<'_>, mut free: u64) -> Slot<'_> {
-    let mut slot = Slot::default();
+    let mut slot = Slot::with_capacity(claims.len());
     for claim in claims {
         let block = block_len(claim.task());
         let (span, skew) = lay_out(claim.task(), claim.file_offset(), claim.len(), free);
@@ -98,7 +98,7 @@ pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> 
     };
     if copy.len > 0 {
         task.check_buffer()?;
-        let pays = copy.len > SMALL_COPY && request.file.0.tuning.demotes;
+        let pays = copy.len as u64 > SMALL_COPY && request.file.0.tuning.demotes;
         if pays && task.access == Access::Cached && context.uploads_are_crowded() {
             cache::demote(copy.host, copy.len);
         }
@@ -137,13 +137,14 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, carrier: Carrier<'_
     };
 
     let mut busy = [None, None];
-    let mut index = 0;
+    let (mut index, mut step) = (0, room.min(pace.first_bytes));
     loop {
         lane.finish(busy[index].take(), spin);
-        let claims = job.claim(Route::Staged, room, pace.parts, block_len);
+        let claims = job.claim(Route::Staged, step, pace.parts, |_| job.block);
         if claims.is_empty() {
             break;
         }
+        step = room.min(2 * step);
         job.recruit(Route::Staged);
         let mut slot = place(claims, lane.block.slot(index));
         let waits = slot.iter().any(|one| one.claim.task().waits);
@@ -204,11 +205,12 @@ impl<'a> Lane<'a> {
     }
 
     /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
-    fn finish(&self, busy: Option<(Underway<'_>, Slot<'_>)>, spin: Duration) {
+    fn finish(&self, busy: Option<(Underway<'_>, Slot<'a>)>, spin: Duration) {
         let Some((underway, slot)) = busy else {
             return;
         };
         let (copied, shared) = (underway.wait(spin), slot.len() > 1);
+        let mut settlement = Settlement::new(self.job);
         for one in slot {
             let copied = match &copied {
                 // Finds out whose copy is at fault, so that it fails alone.
@@ -222,7 +224,7 @@ impl<'a> Lane<'a> {
                 }
                 Ok(filled as u64)
             });
-            one.claim.settle(moved);
+            settlement.add(one.claim, moved);
         }
     }
 

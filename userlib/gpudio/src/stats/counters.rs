@@ -23,17 +23,17 @@ impl Default for Counters {
 }
 
 impl Counters {
-    /// Counts a request; `None` if it failed.
-    pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>) {
+    /// Counts a request so many times; `None` if it failed.
+    pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>, times: u64) {
         let base = direction as usize * PER_DIRECTION;
         let Some(transfer) = transfer else {
-            self.0[base + 1].fetch_add(1, Relaxed);
+            self.0[base + 1].fetch_add(times, Relaxed);
             return;
         };
-        self.0[base].fetch_add(1, Relaxed);
-        let add = |at: usize, bytes, first: bool| {
-            self.0[at].fetch_add(bytes, Relaxed);
-            self.0[at + 1].fetch_add(first.into(), Relaxed);
+        self.0[base].fetch_add(times, Relaxed);
+        let add = |at: usize, bytes: u64, first: bool| {
+            self.0[at].fetch_add(times * bytes, Relaxed);
+            self.0[at + 1].fetch_add(times * u64::from(first), Relaxed);
         };
         for (index, share) in transfer.shares().iter().enumerate() {
             let earlier = &transfer.shares()[..index];

@@ -27,7 +27,7 @@ pub struct Transfer {
     pub bytes: u64,
     /// The ordinal of the buffer's GPU; `None` for host memory.
     pub gpu: Option<usize>,
-    shares: SmallVec<[Share; 3]>,
+    shares: SmallVec<[Share; 1]>,
 }
 
 /// The bytes of a request that took one route for one reason.

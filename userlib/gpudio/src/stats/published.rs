@@ -53,7 +53,7 @@ pub struct ProcessStats {
 pub(crate) struct Published(OnceLock<&'static [Counters]>);
 
 impl Published {
-    pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>) {
+    pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>, times: u64) {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local! {
             static BLOCK: usize = THREADS.fetch_add(1, Relaxed) % BLOCKS;
@@ -65,7 +65,7 @@ impl Published {
             (published.or_else(|| create_in_memory().and_then(publish).ok()))
                 .unwrap_or_else(|| Vec::from_iter((0..BLOCKS).map(|_| Counters::default())).leak())
         });
-        blocks[BLOCK.with(|block| *block)].record(direction, transfer);
+        blocks[BLOCK.with(|block| *block)].record(direction, transfer, times);
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {

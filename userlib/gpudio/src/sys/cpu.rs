@@ -14,6 +14,12 @@ pub(crate) struct Node {
     allowed: libc::cpu_set_t,
 }
 
+/// The CPU that this thread ran on a moment ago.
+pub(crate) fn current() -> usize {
+    // SAFETY: no pointers.
+    usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0)
+}
+
 /// Expands a list such as `0-3,8`.
 fn listed(list: &str) -> impl Iterator<Item = usize> {
     let ranges = list.trim().split(',').filter_map(|range| {
