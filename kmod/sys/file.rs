@@ -214,16 +214,12 @@ impl File {
             return Priority::of_task();
         };
         let bio = Opaque::<bindings::bio>::zeroed();
-        let operation = bindings::req_op_REQ_OP_DRV_IN;
+        // A bio that starts as the rejected kind joins no cgroup, and the policy would oops on it.
+        let ordinary = bindings::req_op_REQ_OP_READ;
         // SAFETY: the file keeps the disk open, and the bio has ended when the wait returns.
         unsafe {
-            bindings::bio_init(
-                bio.get(),
-                disk.as_raw(),
-                core::ptr::null_mut(),
-                0,
-                operation,
-            );
+            bindings::bio_init(bio.get(), disk.as_raw(), core::ptr::null_mut(), 0, ordinary);
+            (*bio.get()).bi_opf = bindings::req_op_REQ_OP_DRV_IN;
             bindings::submit_bio_wait(bio.get());
             let priority = Priority((*bio.get()).bi_ioprio);
             bindings::bio_uninit(bio.get());
