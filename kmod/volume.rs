@@ -140,6 +140,7 @@ impl Device {
         Refusal::first([
             (!gpu.is_reachable_from(&controller), Refusal::Unreachable),
             (controller.bounces(), Refusal::BounceForced),
+            (!controller.can_address(gpu), Refusal::Unreachable),
         ])
     }
 

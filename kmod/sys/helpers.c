@@ -8,6 +8,7 @@
 #include <linux/fiemap.h>
 #include <linux/fileattr.h>
 #include <linux/fsnotify.h>
+#include <linux/iommu-dma.h>
 #include <linux/iommu.h>
 #include <linux/ioprio.h>
 #include <linux/memremap.h>
@@ -104,6 +105,7 @@ u32 gpudio_bdev_features(struct block_device *bdev) { return (__force u32)READ_O
 bool gpudio_bdev_has_integrity(struct block_device *bdev) { return bdev_get_integrity(bdev); }
 u64 gpudio_pci_bus_address(struct pci_dev *pdev, int bar) { return pci_bus_address(pdev, bar); }
 bool gpudio_pci_bounces(struct pci_dev *pdev) { return is_swiotlb_force_bounce(&pdev->dev) || pdev->untrusted; }
+u64 gpudio_pci_dma_limit(struct pci_dev *pdev) { return use_dma_iommu(&pdev->dev) ? U64_MAX : min_not_zero(dma_get_mask(&pdev->dev), pdev->dev.bus_dma_limit); }
 bool gpudio_pci_driver_manages_dma(struct pci_dev *pdev) { return pdev->driver && pdev->driver->driver_managed_dma; }
 bool gpudio_iommu_translates(struct iommu_domain *domain) { return domain && iommu_is_dma_domain(domain); }
 

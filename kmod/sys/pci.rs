@@ -132,6 +132,14 @@ impl Device {
         unsafe { bindings::pci_p2pdma_distance_many(self.0.as_ptr(), &mut clients, 1, false) >= 0 }
     }
 
+    /// Whether its DMA addresses are wide enough for all of `peer`'s memory. If they are not, its
+    /// driver would retry for ever.
+    pub(crate) fn can_address(&self, peer: &Self) -> bool {
+        // SAFETY: we hold the device.
+        let limit = unsafe { bindings::gpudio_pci_dma_limit(self.0.as_ptr()) };
+        peer.bars().all(|bar| bar.physical.end - 1 <= limit)
+    }
+
     /// Whether swiotlb may copy this device's DMA through host memory, which peer memory cannot
     /// take: the driver would retry for ever.
     pub(crate) fn bounces(&self) -> bool {

@@ -28,6 +28,19 @@ static bool own_pagemap;
 module_param(own_pagemap, bool, 0444);
 MODULE_PARM_DESC(own_pagemap, "Give the whole BAR struct pages first, as nvidia-uvm may");
 
+static int limit_nvme_addresses(const char *text, const struct kernel_param *param)
+{
+	struct pci_dev *pdev = NULL;
+	u64 limit;
+	int error = kstrtou64(text, 0, &limit);
+
+	while (!error && (pdev = pci_get_class(PCI_CLASS_STORAGE_EXPRESS, pdev)))
+		pdev->dev.bus_dma_limit = limit;
+	return error;
+}
+module_param_call(nvme_dma_limit, limit_nvme_addresses, NULL, NULL, 0200);
+MODULE_PARM_DESC(nvme_dma_limit, "The highest DMA address of every NVMe controller, or 0 for any");
+
 static DEFINE_IDA(numbers);
 
 struct gpu {

@@ -1,4 +1,4 @@
-//! Disks that cannot reach the GPU. Each inner module needs a boot of its own.
+//! Disks that cannot reach the GPU. Each inner module needs another kind of guest.
 
 mod switch {
     use crate::rig::*;
@@ -59,5 +59,20 @@ mod bounce {
     #[ignore = "needs the lab"]
     fn forced_swiotlb_is_refused() {
         Rig::new().check_refused(Read, &open(disk("nvme")), Refusal::BounceForced);
+    }
+}
+
+mod narrow {
+    use crate::rig::*;
+
+    #[test]
+    #[ignore = "needs the lab"]
+    fn a_controller_whose_addresses_end_below_the_bar_is_refused() {
+        sh("insmod $LAB_EXPORTER nvme_dma_limit=0xfffffffff");
+        let limit = "/sys/module/lab_exporter/parameters/nvme_dma_limit";
+        let _lift = Undo(format!("echo 0 >{limit} && rmmod lab_exporter"));
+        let (rig, node) = (Rig::new(), disk("a"));
+        rig.check_refused(Read, &open(&node), Refusal::Unreachable);
+        assert_eq!(errno_of(rig.try_enable(&node, "")), libc::EOPNOTSUPP);
     }
 }
