@@ -1,9 +1,16 @@
 # The lab: what a guest needs, and the end-to-end suites that run in guests. See docs/lab.md.
 
-.PHONY: lab-kernel lab-products exporter
+.PHONY: lab-kernel lab-products exporter FORCE
 
 lab-kernel:
 	@scripts/buildroot -- true
+
+# A kernel's name can come to mean another tree, and then what was built for the old one must go.
+KERNEL_STAMP := build/lab/$(LAB_KERNEL)/tree
+
+$(KERNEL_STAMP): FORCE
+	@tree=$$(scripts/buildroot) && if [ "$$tree" != "$$(cat $@ 2>/dev/null)" ]; then \
+		rm -rf $(@D) && mkdir -p $(@D) && echo "$$tree" >$@; fi
 
 lab-products: all standin lab-module exporter
 
@@ -11,7 +18,7 @@ EXPORTER := build/lab/$(LAB_KERNEL)/exporter/lab_exporter.ko
 
 exporter: $(EXPORTER)
 
-$(EXPORTER): $(wildcard tests/exporter/*)
+$(EXPORTER): $(wildcard tests/exporter/*) $(KERNEL_STAMP)
 	@mkdir -p $(@D)
 	scripts/buildroot -- sh -c 'make -s -C "$$KDIR" M="$$PWD/tests/exporter" MO="$$PWD/$(@D)"'
 	@touch $@

@@ -16,7 +16,7 @@ module:
 
 lab-module: $(LAB_MODULE)
 
-$(LAB_MODULE): $(MODULE_SOURCES)
+$(LAB_MODULE): $(MODULE_SOURCES) $(KERNEL_STAMP)
 	scripts/buildroot -- sh -c '$(call kbuild,$(@D)/module)'
 	@$(call place,$(@D)/module/gpudio.ko,$@) && touch $@
 

@@ -23,4 +23,4 @@ test-install: all standin
 # Slow: DKMS compiles the module under emulation.
 test-deb: deb standin
 	scripts/vm --no-build --no-module --timeout 3600 -- \
-		tests/lab/guest/packages "$$(scripts/buildroot -- printenv KDIR)"
+		tests/lab/guest/packages "$$(scripts/buildroot)"
