@@ -2,10 +2,11 @@
 # kmod/build runs this. GPUDIO_BUILD is kernel-crate or portable; see docs/module.md.
 
 shim := kmod/sys/shim
-c_objects := $(patsubst %,$(shim)/%.o,block dmabuf file node pci sysfs task)
+c_objects := $(patsubst %,$(shim)/%.o,block dmabuf file module node pci sysfs task trace)
 
 obj-m := gpudio.o
-ccflags-y := -I$(obj) $(if $(GPUDIO_FALLBACKS),-DGPUDIO_FALLBACKS)
+# The kernel's headers include trace.h again, and must find it.
+ccflags-y := -I$(obj) -I$(src)/$(shim) $(if $(GPUDIO_FALLBACKS),-DGPUDIO_FALLBACKS)
 
 ifeq ($(GPUDIO_BUILD),portable)
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The caps, and what each user holds against them.
+//! What each user holds against the caps.
 
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
@@ -8,6 +8,7 @@ use kernel::sync::Arc;
 
 use crate::refusal::Refusal;
 use crate::sys::fault::gfp;
+use crate::sys::limit::Limit;
 use crate::sys::wait::{try_mutex, Mutex};
 
 /// What a user can run out of.
@@ -19,13 +20,11 @@ pub(crate) enum Resource {
 }
 
 impl Resource {
-    pub(crate) const ALL: [Self; 3] = [Self::Regions, Self::Bytes, Self::Requests];
-
-    pub(crate) fn limit_name(self) -> &'static str {
+    fn limit(self) -> Limit {
         match self {
-            Self::Regions => "max_regions",
-            Self::Bytes => "max_registered_bytes",
-            Self::Requests => "max_requests",
+            Self::Regions => Limit::Regions,
+            Self::Bytes => Limit::RegisteredBytes,
+            Self::Requests => Limit::Requests,
         }
     }
 
@@ -35,31 +34,6 @@ impl Resource {
             Self::Bytes => Refusal::BytesLimit,
             Self::Requests => Refusal::RequestLimit,
         }
-    }
-}
-
-pub(crate) struct Limits {
-    per_user: [Atomic<u64>; 3],
-    /// For each GPU; 0 means the size of its largest BAR.
-    pub(crate) pages_bytes: Atomic<u64>,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            per_user: [16384, 4 << 40, 4096].map(Atomic::new),
-            pages_bytes: Atomic::new(0),
-        }
-    }
-}
-
-impl Limits {
-    pub(crate) fn get(&self, resource: Resource) -> u64 {
-        self.per_user[resource as usize].load(Relaxed)
-    }
-
-    pub(crate) fn set(&self, resource: Resource, limit: u64) {
-        self.per_user[resource as usize].store(limit, Relaxed);
     }
 }
 
@@ -80,17 +54,12 @@ impl Account {
 pub(crate) struct Membership(Arc<Account>);
 
 impl Membership {
-    pub(crate) fn charge(
-        &self,
-        limits: &Limits,
-        resource: Resource,
-        amount: u64,
-    ) -> Result<Charge, Refusal> {
+    pub(crate) fn charge(&self, resource: Resource, amount: u64) -> Result<Charge, Refusal> {
         let used = &self.0.used[resource as usize];
         let mut before = used.load(Relaxed);
         loop {
             let after = before.checked_add(amount);
-            let allowed = after.filter(|&after| after <= limits.get(resource));
+            let allowed = after.filter(|&after| after <= resource.limit().get());
             match used.cmpxchg(before, allowed.ok_or(resource.refusal())?, Relaxed) {
                 Ok(_) => break,
                 Err(now) => before = now,

@@ -3,7 +3,11 @@
 //! Turns a dma-buf's DMA addresses into pages of the GPU's BARs, adding page structures on demand.
 //!
 //! The kernel's pagemaps are the only record of what has been added. They vanish when the GPU's
-//! driver unbinds, outlive this module, and may be another driver's.
+//! driver unbinds, and outlive this module.
+//!
+//! nvidia-uvm may give the whole BAR a pagemap of its own instead. The 570 to 590 series remove it
+//! when the GPU's last user leaves, and wait for its holders under a lock that every CUDA program
+//! needs. So a region never holds such a pagemap; each request does, while it is at the disk.
 
 use core::ops::Range;
 
@@ -12,6 +16,8 @@ use kernel::prelude::*;
 
 use crate::gpu::Gpu;
 use crate::refusal::{Failure, Refusal};
+use crate::sys::kernfs::Entry;
+use crate::sys::limit::Limit;
 use crate::sys::pages::{PageMap, Pages};
 use crate::sys::pci::{Bar, Device, Locked};
 use crate::sys::{fault::gfp, task};
@@ -19,7 +25,7 @@ use crate::sys::{fault::gfp, task};
 const PAGE: u64 = PAGE_SIZE as u64;
 /// Pagemaps start and end on memory subsections.
 const SUBSECTION: u64 = 2 << 20;
-/// How much is added at a time.
+/// The most that is added at a time.
 const PIECE: u64 = 64 << 20;
 const LOCK_ATTEMPTS: u32 = 20;
 const LOCK_PAUSE_MS: u32 = 5;
@@ -34,7 +40,7 @@ pub(crate) fn bytes_with_pages(device: &Device) -> u64 {
         let mut address = bar.physical.start;
         while address < bar.physical.end {
             let covered = PageMap::at(address).and_then(|map| map.peer_range());
-            total += covered.as_ref().map_or(0, |range| range.end - range.start);
+            total += covered.as_ref().map_or(0, |range| range.end - address);
             address = covered.map_or(address.saturating_add(SUBSECTION), |range| range.end);
         }
     }
@@ -46,11 +52,10 @@ pub(crate) fn resolve(
     gpu: &Gpu,
     dma_ranges: impl Iterator<Item = Range<u64>>,
     part: Range<u64>,
-    pages_limit: u64,
 ) -> Result<Pages, Failure> {
-    let _queue = gpu.bar_lock.lock();
+    let mut foreign_binding = gpu.foreign_binding.lock();
     let locked = lock(&gpu.device)?;
-    if !locked.has_driver() {
+    if !gpu.device.has_driver() {
         return Err(Refusal::NoGpuDriver.into());
     }
     let mut bars = KVec::new();
@@ -58,14 +63,10 @@ pub(crate) fn resolve(
         bars.push(bar, gfp()?)?;
     }
     let mut resolver = Resolver {
-        device: &gpu.device,
+        gpu,
         locked,
         bars: &bars,
-        pages_limit: if pages_limit == 0 {
-            largest(&gpu.device)
-        } else {
-            pages_limit
-        },
+        foreign_binding: &mut foreign_binding,
         pages_bytes: None,
         pages: Pages::default(),
     };
@@ -96,10 +97,10 @@ fn lock(device: &Device) -> Result<Locked<'_>, Refusal> {
 }
 
 struct Resolver<'a> {
-    device: &'a Device,
+    gpu: &'a Gpu,
     locked: Locked<'a>,
     bars: &'a [Bar],
-    pages_limit: u64,
+    foreign_binding: &'a mut Option<Entry>,
     /// Counted when first needed, since that walks the BARs.
     pages_bytes: Option<u64>,
     pages: Pages,
@@ -109,69 +110,90 @@ impl<'a> Resolver<'a> {
     fn append(&mut self, mut dma: Range<u64>) -> Result<(), Failure> {
         while !dma.is_empty() {
             task::breathe()?;
-            let (bar, physical) = self.locate(&dma).ok_or(Refusal::OutsideBar)?;
-            let map = match PageMap::at(physical.start) {
+            let (bar, start) = self.locate(dma.start).ok_or(Refusal::OutsideBar)?;
+            let map = match PageMap::at(start) {
                 Some(map) => map,
-                None => self.add_pages(bar, physical.start)?,
+                None => self.add_pages(bar, start)?,
             };
-            if map.peer_range().is_none() {
-                return Err(Refusal::ForeignPages.into());
+            let covered = map.peer_range().ok_or(Refusal::ForeignPages)?;
+            // Ours are pieces. One that is a whole small BAR is ours too, and loses nothing by this.
+            let is_foreign = covered == bar.physical || covered.end - covered.start > PIECE;
+            if is_foreign && self.pages.len() == 0 {
+                *self.foreign_binding = self.gpu.address.binding();
             }
-            dma.start += self.pages.append(map, physical.end - physical.start)?;
+            let len = (dma.end - dma.start).min(covered.end.min(bar.physical.end) - start);
+            let held = (!is_foreign).then_some(map);
+            self.pages.append(start..start + len, held)?;
+            dma.start += len;
         }
         Ok(())
     }
 
-    /// Where the start of `dma` lies, and how far it runs on without a break.
-    fn locate(&self, dma: &Range<u64>) -> Option<(&'a Bar, Range<u64>)> {
-        if dma.start % PAGE != 0 {
+    /// The BAR and the physical address that a DMA address of the GPU's proxy stands for.
+    fn locate(&self, dma: u64) -> Option<(&'a Bar, u64)> {
+        if dma % PAGE != 0 {
             return None;
         }
-        let wanted = dma.end - dma.start;
-        // The IOMMU never gives out addresses inside a PCI window, so this is no coincidence.
-        for bar in self.bars {
-            let offset = dma.start.checked_sub(bar.bus_start);
-            if let Some(offset) = offset.filter(|&offset| offset < bar.size()) {
-                let start = bar.physical.start + offset;
-                return Some((bar, start..start + wanted.min(bar.size() - offset)));
-            }
+        if let Some(bar) = self.bars.iter().find(|bar| bar.physical.contains(&dma)) {
+            return Some((bar, dma));
         }
-        let start = self.locked.translate(dma.start)?;
-        let bar = self.bars.iter().find(|bar| bar.physical.contains(&start))?;
-        let limit = wanted.min(bar.physical.end - start).min(SUBSECTION);
-        let follows = |&len: &u64| self.locked.translate(dma.start + len) == Some(start + len);
-        let gap = (PAGE..limit).step_by(PAGE_SIZE).find(|len| !follows(len));
-        Some((bar, start..start + gap.unwrap_or(limit)))
+        self.bars.iter().find_map(|bar| {
+            let offset = dma.checked_sub(self.gpu.device.bus_start(bar))?;
+            (offset < bar.size()).then(|| (bar, bar.physical.start + offset))
+        })
     }
 
-    /// Adds all that is free around `address` in its piece. An overlap would damage a pagemap.
+    /// Gives `address` pages, and as much around it as its piece has free.
     fn add_pages(&mut self, bar: &Bar, address: u64) -> Result<PageMap, Failure> {
         if (bar.physical.start | bar.physical.end) % SUBSECTION != 0 {
             return Err(Refusal::BarUnmappable.into());
         }
-        let piece_start = address - address % PIECE;
-        let lowest = piece_start.max(bar.physical.start);
-        let highest = piece_start.saturating_add(PIECE).min(bar.physical.end);
-        let mut free = address - address % SUBSECTION..address - address % SUBSECTION;
-        while free.start > lowest && PageMap::at(free.start - SUBSECTION).is_none() {
-            free.start -= SUBSECTION;
+        // That driver will add its pagemap again, and an overlap would damage both.
+        if self.foreign_binding.is_some() && *self.foreign_binding == self.gpu.address.binding() {
+            return Err(Refusal::ForeignPages.into());
         }
-        while free.end < highest && PageMap::at(free.end).is_none() {
-            free.end += SUBSECTION;
-        }
+        let device = &self.gpu.device;
+        let limit = match Limit::PagesBytes.get() {
+            0 => largest(device),
+            limit => limit,
+        };
         let total = self
             .pages_bytes
-            .get_or_insert_with(|| bytes_with_pages(self.device));
-        *total += free.end - free.start;
-        if *total > self.pages_limit {
-            return Err(Refusal::PagesLimit.into());
+            .get_or_insert_with(|| bytes_with_pages(device));
+        // The PAT refuses a range that others have mapped with different cache types, as NVIDIA's
+        // driver maps its doorbell and its memory. A smaller piece may hold only one.
+        let mut piece = PIECE;
+        while piece >= SUBSECTION {
+            let free = free_around(bar, address, piece);
+            let grown = *total + (free.end - free.start);
+            if grown > limit {
+                return Err(Refusal::PagesLimit.into());
+            }
+            match self.locked.add_pages(bar, &free) {
+                Ok(()) => {
+                    *total = grown;
+                    return Ok(PageMap::at(address).ok_or(Refusal::GpuBusy)?);
+                }
+                Err(error) if error == EBUSY => piece /= 2,
+                Err(error) if error == ENOMEM => return Err(error.into()),
+                Err(_) => return Err(Refusal::BarUnmappable.into()),
+            }
         }
-        match self.locked.add_pages(bar, &free) {
-            Ok(()) => Ok(PageMap::at(address).ok_or(Refusal::GpuBusy)?),
-            Err(error) if error == ENOMEM => Err(error.into()),
-            // From the PAT's bookkeeping.
-            Err(error) if error == EBUSY => Err(Refusal::WriteCombined.into()),
-            Err(_) => Err(Refusal::BarUnmappable.into()),
-        }
+        Err(Refusal::WriteCombined.into())
     }
+}
+
+/// The subsections without pages around `address`, within its aligned piece of that size.
+fn free_around(bar: &Bar, address: u64, piece: u64) -> Range<u64> {
+    let piece_start = address - address % piece;
+    let lowest = piece_start.max(bar.physical.start);
+    let highest = piece_start.saturating_add(piece).min(bar.physical.end);
+    let mut free = address - address % SUBSECTION..address - address % SUBSECTION;
+    while free.start > lowest && PageMap::at(free.start - SUBSECTION).is_none() {
+        free.start -= SUBSECTION;
+    }
+    while free.end < highest && PageMap::at(free.end).is_none() {
+        free.end += SUBSECTION;
+    }
+    free
 }

@@ -2,6 +2,8 @@
 
 //! An open `/dev/gpudio` and its ioctls.
 
+use core::fmt;
+
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -15,10 +17,12 @@ use crate::stats::Call;
 use crate::sys::dmabuf::DmaBuf;
 use crate::sys::fault::gfp;
 use crate::sys::file::Scratch;
+use crate::sys::limit::Limit;
 use crate::sys::node::OpenFile;
 use crate::sys::user::{Plain, UserArray};
 use crate::sys::wait::{try_mutex, Mutex, WaitQueue};
 use crate::sys::{block, pci, task, uapi};
+use crate::usage::Usage;
 use crate::{query, Driver};
 
 #[derive(Default)]
@@ -42,6 +46,7 @@ pub(crate) struct Client {
     regions: Mutex<Regions>,
     completions: Arc<Completions>,
     account: Membership,
+    usage: Arc<Usage>,
     driver: Arc<Driver>,
 }
 
@@ -53,6 +58,7 @@ impl OpenFile for Client {
             regions: try_mutex!(Regions::default()),
             completions: Completions::new()?,
             account: driver.accounts.join(task::user())?,
+            usage: Arc::new(Usage::new(), gfp()?)?,
             driver: driver.clone(),
         })
     }
@@ -82,17 +88,27 @@ impl OpenFile for Client {
     fn is_readable(&self) -> bool {
         self.completions.ready() != 0
     }
+
+    fn describe(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        let regions = self.regions.lock();
+        let sizes = regions.registered.iter().map(|(_, region)| region.len());
+        let (count, bytes) = (sizes.len(), sizes.fold(0, u64::saturating_add));
+        drop(regions);
+        writeln!(out, "gpudio-regions:\t{count}")?;
+        writeln!(out, "gpudio-registered-bytes:\t{bytes}")?;
+        writeln!(out, "gpudio-unreaped:\t{}", self.completions.ready())?;
+        write!(out, "{}", *self.usage)
+    }
 }
 
 impl Client {
     fn info(&self, info: &mut uapi::gpudio_info) -> Result {
         no_flags(info.flags)?;
-        let limits = &self.driver.limits;
         info.abi_version = uapi::GPUDIO_ABI_VERSION;
         info.features = 0;
-        info.max_regions = limits.get(Resource::Regions);
-        info.max_registered_bytes = limits.get(Resource::Bytes);
-        info.max_requests = limits.get(Resource::Requests);
+        info.max_regions = Limit::Regions.get();
+        info.max_registered_bytes = Limit::RegisteredBytes.get();
+        info.max_requests = Limit::Requests.get();
         Ok(())
     }
 
@@ -100,7 +116,7 @@ impl Client {
         let mut call = argument.read(0)?;
         (call.region, call.refusal) = match self.add_region(&call) {
             Ok(number) => (number, Refusal::encode(None)),
-            Err(failure) => (0, self.refused(failure.into_refusal()?)),
+            Err(failure) => (0, self.refused("register", failure.into_refusal()?)),
         };
         argument.write(0, &call).inspect_err(|_| {
             // The caller will never learn its number. If it was refused, there is none.
@@ -114,8 +130,7 @@ impl Client {
         let part = call.offset..call.offset.checked_add(call.length).ok_or(EINVAL)?;
         let buffer = DmaBuf::get(call.dmabuf_fd)?;
         let gpu = self.driver.gpus.admit(address, trial)?;
-        let registration =
-            Registration::new(gpu, buffer, part, &self.account, &self.driver.limits)?;
+        let registration = Registration::new(gpu, buffer, part, &self.account)?;
 
         let mut regions = self.regions.lock();
         regions.registered.reserve(1, gfp()?)?;
@@ -144,7 +159,7 @@ impl Client {
         let outcome = match self.charge_request() {
             Ok(_charge) => self.request(&call.request, call.scratch).run(),
             Err(refusal) => {
-                self.refused(refusal);
+                self.refused("request", refusal);
                 Outcome::failed(refusal)
             }
         };
@@ -173,7 +188,7 @@ impl Client {
         });
         match result {
             Err(Failure::Error(error)) if call.accepted == 0 => return Err(error),
-            Err(Failure::Refused(refusal)) => call.refusal = self.refused(refusal),
+            Err(Failure::Refused(refusal)) => call.refusal = self.refused("request", refusal),
             _ => {}
         }
         Ok(())
@@ -198,6 +213,7 @@ impl Client {
         let index = regions.position(raw.region);
         Request {
             driver: &self.driver,
+            usage: &self.usage,
             raw,
             region: index.map(|index| regions.registered[index].1.region()),
             scratch: Scratch(scratch),
@@ -205,13 +221,12 @@ impl Client {
     }
 
     fn charge_request(&self) -> Result<Charge, Refusal> {
-        self.account
-            .charge(&self.driver.limits, Resource::Requests, 1)
+        self.account.charge(Resource::Requests, 1)
     }
 
     /// Counts a refusal, and encodes it.
-    fn refused(&self, refusal: Refusal) -> u32 {
-        self.driver.stats.refused(refusal);
+    fn refused(&self, call: &str, refusal: Refusal) -> u32 {
+        self.driver.stats.refused(call, refusal);
         Refusal::encode(Some(refusal))
     }
 }

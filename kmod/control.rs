@@ -5,12 +5,11 @@
 use core::str::SplitAsciiWhitespace;
 
 use kernel::prelude::*;
-use kernel::sync::atomic::Relaxed;
 use kernel::sync::Arc;
 
-use crate::account::Resource;
 use crate::pair::{Pair, Terms};
 use crate::sys::block::{DeviceNumber, Disk};
+use crate::sys::limit::Limit;
 use crate::sys::sysfs::{Files, Folder};
 use crate::sys::{errno, fault, pci, uapi};
 use crate::volume::Volume;
@@ -26,20 +25,9 @@ pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
     driver.stats.publish(top, &mut files)?;
 
     let limits = top.folder("limits")?;
-    for resource in Resource::ALL {
-        let (reader, writer) = (driver.clone(), driver.clone());
-        files.keep(limits.number(
-            resource.limit_name(),
-            move || reader.limits.get(resource),
-            move |limit| writer.limits.set(resource, limit),
-        ))?;
+    for (name, limit) in Limit::NAMED {
+        files.keep(limits.number(name, move || limit.get(), move |value| limit.set(value)))?;
     }
-    let (reader, writer) = (driver.clone(), driver.clone());
-    files.keep(limits.number(
-        "max_pages_bytes",
-        move || reader.limits.pages_bytes.load(Relaxed),
-        move |limit| writer.limits.pages_bytes.store(limit, Relaxed),
-    ))?;
     Ok(files)
 }
 
@@ -59,7 +47,7 @@ fn enable(driver: &Driver, line: &str) -> Result {
     if layout.is_some_and(|layout| layout != volume.layout()) {
         return Err(errno(uapi::ESTALE));
     }
-    let pair = Pair::new(volume, terms)?;
+    let pair = Pair::new(volume, terms);
     if let Err(refusal) = pair.can_be_recorded() {
         pr_info!(
             "cannot enable {}: {}\n",

@@ -5,13 +5,14 @@
 //! A [`client`] is an open `/dev/gpudio`. It registers dma-bufs as [`region`]s, whose addresses
 //! [`bar`] turns into pages. A [`request`] passes the checks on its file ([`target`]), on the
 //! [`volume`] under that, whose drives must [`reach`] the GPU, and on root's verdict ([`pair`]). It
-//! is cut to what DMA can do ([`plan`]), and goes to the file system as direct I/O.
+//! is cut to what DMA can do ([`plan`]), and goes to the file system as direct I/O. The operator learns
+//! of verdicts through [`events`], and of traffic through [`stats`] and [`usage`].
 //!
 //! # Lock order
 //!
 //! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, so no
 //!    read-only file takes them.
-//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only ever tried.
+//! 2. `Gpu::foreign_binding`, then the GPU's device lock, which is only ever tried.
 //!
 //! Every other lock of ours is a leaf. None is held while touching user memory, calling a file
 //! system or an exporter, or waiting for I/O, and the exporter's callback takes none.
@@ -21,6 +22,7 @@ mod bar;
 mod client;
 mod completions;
 mod control;
+mod events;
 mod gpu;
 mod multipath;
 mod outcome;
@@ -34,17 +36,19 @@ mod request;
 mod stats;
 mod sys;
 mod target;
+mod usage;
 mod volume;
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-use account::{Accounts, Limits};
+use account::Accounts;
 use gpu::Gpus;
 use stats::Stats;
 use sys::fault::gfp;
 use sys::node::Node;
 use sys::sysfs::{Files, Folder};
+use sys::ticker::Ticker;
 
 module! {
     type: Gpudio,
@@ -55,13 +59,13 @@ module! {
 
 /// What all clients share.
 struct Driver {
-    limits: Limits,
     stats: Stats,
     accounts: Accounts,
     gpus: Gpus,
 }
 
 struct Gpudio {
+    _watch: Ticker,
     _node: Node<client::Client>,
     _files: Files,
 }
@@ -70,14 +74,17 @@ impl kernel::Module for Gpudio {
     fn init(_: &'static ThisModule) -> Result<Self> {
         let folder = Folder::top("gpudio")?;
         let gpus = folder.folder("gpus")?;
+        let stats = Stats::new()?;
         let driver = Driver {
-            limits: Limits::default(),
-            stats: Stats::new()?,
+            gpus: Gpus::new(gpus, stats.verdicts.clone())?,
+            stats,
             accounts: Accounts::new()?,
-            gpus: Gpus::new(gpus)?,
         };
         let driver = Arc::new(driver, gfp()?)?;
+        let watched = driver.clone();
         Ok(Self {
+            // md and device-mapper tell no one of a change, so an idle volume must be looked at.
+            _watch: Ticker::start(move || watched.gpus.find_lapses())?,
             _files: control::publish(&folder, &driver)?,
             _node: Node::register("gpudio", driver)?,
         })

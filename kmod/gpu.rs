@@ -7,15 +7,16 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
 use crate::bar;
+use crate::events::Events;
 use crate::pair::{Line, Pair, Terms};
 use crate::refusal::{Failure, Refusal};
-use crate::stats::Traffic;
+use crate::stats::{Traffic, Verdicts};
 use crate::sys::block::{DeviceNumber, Disk};
 use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
-use crate::sys::pci;
 use crate::sys::sysfs::{Attribute, Files, Folder};
 use crate::sys::wait::{try_mutex, Mutex};
+use crate::sys::{kernfs, pci};
 use crate::volume::Volume;
 
 /// We use the upper half of the 1024 priority hints; the kernel defines only the first few.
@@ -27,13 +28,17 @@ struct Recorded {
 }
 
 pub(crate) struct Gpu {
+    pub(crate) address: pci::Address,
     pub(crate) device: Arc<pci::Device>,
+    /// The device in whose name its dma-bufs are attached.
+    pub(crate) proxy: Arc<pci::Proxy>,
     /// Keeps its bios from merging with those of the host or of another GPU.
     pub(crate) priority_hint: u32,
     pub(crate) traffic: Traffic,
     pub(crate) registered_bytes: Atomic<u64>,
-    /// Lets registrations queue here instead of failing to get the device lock.
-    pub(crate) bar_lock: Mutex<()>,
+    /// The binding of a driver that has been seen to give the BAR pages of its own. Registrations
+    /// queue at this lock, instead of failing to get the device's.
+    pub(crate) foreign_binding: Mutex<Option<kernfs::Entry>>,
     pairs: Mutex<KVec<Recorded>>,
 }
 
@@ -46,26 +51,38 @@ impl Gpu {
         disk: &Disk,
         trial: bool,
     ) -> Result<Arc<Pair>> {
-        if trial {
-            return Pair::new(Volume::scan(disk, device)?, Terms::TRIAL);
-        }
-        let mut lapsed = false;
+        let mut lapsed = None;
         let mut current = |disk: &Disk| {
-            let pair = gpu?.pair(disk.number())?;
-            lapsed = true;
-            (pair.volume().is(disk) && !pair.has_lapsed()).then_some(pair)
+            let pair = gpu.filter(|_| !trial)?.pair(disk.number())?;
+            if !pair.has_lapsed() && pair.volume().is(disk) {
+                return Some(pair);
+            }
+            lapsed = Some(pair);
+            None
         };
-        match current(disk).or_else(|| current(&disk.whole())) {
-            Some(pair) => Ok(pair),
-            None if lapsed => Pair::after_lapse(Volume::scan(disk, device)?),
-            None => Pair::new(Volume::scan(disk, device)?, Terms::UNKNOWN),
+        if let Some(pair) = current(disk).or_else(|| current(&disk.whole())) {
+            return Ok(pair);
         }
+        let volume = Volume::scan(disk, device)?;
+        let made_up = match lapsed {
+            Some(lapsed) => Pair::after_lapse(volume, &lapsed),
+            None if trial => Pair::new(volume, Terms::TRIAL),
+            None => Pair::new(volume, Terms::UNKNOWN),
+        };
+        Ok(Arc::new(made_up, gfp()?)?)
     }
 
     fn pair(&self, number: DeviceNumber) -> Option<Arc<Pair>> {
         let pairs = self.pairs.lock();
         let found = pairs.iter().find(|it| it.pair.volume().number() == number);
         found.map(|recorded| recorded.pair.clone())
+    }
+
+    /// Reports each lapse that no one has noticed yet.
+    fn find_lapses(&self) {
+        for recorded in self.pairs.lock().iter() {
+            recorded.pair.has_lapsed();
+        }
     }
 
     fn is_enabled(&self) -> bool {
@@ -78,25 +95,27 @@ impl Gpu {
 
 /// A GPU and its folder in sysfs, which goes when the device is replaced though regions remain.
 struct Entry {
-    address: pci::Address,
     gpu: Arc<Gpu>,
+    events: Events,
     volumes: Folder,
     _files: Files,
 }
 
 impl Entry {
-    fn new(parent: &Folder, address: pci::Address, device: pci::Device, hint: u32) -> Result<Self> {
+    fn new(all: &Gpus, address: pci::Address, device: pci::Device) -> Result<Self> {
         let gpu = Gpu {
+            address,
+            proxy: Arc::new(pci::Proxy::new(&device)?, gfp()?)?,
             device: Arc::new(device, gfp()?)?,
-            priority_hint: hint,
+            priority_hint: FIRST_HINT + all.added.fetch_add(1, Relaxed) % FIRST_HINT,
             traffic: Traffic::new()?,
             registered_bytes: Atomic::new(0),
-            bar_lock: try_mutex!(()),
+            foreign_binding: try_mutex!(None),
             pairs: try_mutex!(KVec::new()),
         };
         let gpu = Arc::new(gpu, gfp()?)?;
 
-        let folder = parent.folder(address)?;
+        let folder = all.folder.folder(address)?;
         let mut files = Files::default();
         let mut publish = |name, value: fn(&Gpu) -> u64| {
             let gpu = gpu.clone();
@@ -105,10 +124,15 @@ impl Entry {
         publish("bar_bytes", |gpu| bar::largest(&gpu.device))?;
         publish("pages_bytes", |gpu| bar::bytes_with_pages(&gpu.device))?;
         publish("registered_bytes", |gpu| gpu.registered_bytes.load(Relaxed))?;
-        gpu.traffic.publish(&folder.folder("stats")?, &mut files)?;
+        let (stats, verdicts) = (folder.folder("stats")?, Verdicts::new()?);
+        gpu.traffic.publish(&stats, &mut files)?;
+        verdicts.publish(&stats, &mut files)?;
         Ok(Self {
-            address,
             gpu,
+            events: Events {
+                gpu: address,
+                counters: [verdicts, all.verdicts.clone()],
+            },
             volumes: folder.folder("volumes")?,
             _files: files,
         })
@@ -117,20 +141,23 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        self.gpu.find_lapses();
         self.gpu.pairs.lock().clear();
     }
 }
 
 pub(crate) struct Gpus {
     folder: Folder,
+    verdicts: Verdicts,
     added: Atomic<u32>,
     entries: Mutex<KVec<Entry>>,
 }
 
 impl Gpus {
-    pub(crate) fn new(folder: Folder) -> Result<Self> {
+    pub(crate) fn new(folder: Folder, verdicts: Verdicts) -> Result<Self> {
         Ok(Self {
             folder,
+            verdicts,
             added: Atomic::new(0),
             entries: try_mutex!(KVec::new()),
         })
@@ -138,9 +165,15 @@ impl Gpus {
 
     pub(crate) fn find(&self, address: pci::Address) -> Option<Arc<Gpu>> {
         let entries = self.entries.lock();
-        let found = entries.iter().find(|entry| entry.address == address);
+        let found = entry_at(&entries, address);
         let present = found.filter(|entry| entry.gpu.device.is_present());
         present.map(|entry| entry.gpu.clone())
+    }
+
+    pub(crate) fn find_lapses(&self) {
+        for entry in self.entries.lock().iter() {
+            entry.gpu.find_lapses();
+        }
     }
 
     /// The GPU for a registration. Only root decides which devices get attached and given pages.
@@ -156,14 +189,13 @@ impl Gpus {
         Ok(self.entry(&mut entries, address, device)?.gpu.clone())
     }
 
-    pub(crate) fn enable(
-        &self,
-        address: pci::Address,
-        device: pci::Device,
-        pair: Arc<Pair>,
-    ) -> Result {
+    pub(crate) fn enable(&self, address: pci::Address, device: pci::Device, pair: Pair) -> Result {
         let mut entries = self.entries.lock();
         let entry = self.entry(&mut entries, address, device)?;
+        let pair = pair.listed(entry.gpu.device.clone(), entry.events.clone());
+        let pair = Arc::new(pair, gfp()?)?;
+        // The verdict that this one replaces may have lapsed unnoticed.
+        entry.gpu.find_lapses();
         let mut pairs = entry.gpu.pairs.lock();
         pairs.reserve(1, gfp()?)?;
         // A disk that has gone may have left its number or its name to this one.
@@ -172,35 +204,38 @@ impl Gpus {
             .retain(|old| old.pair.volume().number() != number && old.pair.volume().name() != name);
         let shown = pair.clone();
         let _file = entry.volumes.read_only(name, move || Line(shown.clone()))?;
+        pair.announce();
         Ok(pairs.push_within_capacity(Recorded { pair, _file })?)
     }
 
     pub(crate) fn disable(&self, address: pci::Address, number: DeviceNumber) -> Result {
         let entries = self.entries.lock();
-        let entry = entries.iter().find(|entry| entry.address == address);
-        let mut pairs = entry.ok_or(ENOENT)?.gpu.pairs.lock();
+        let entry = entry_at(&entries, address).ok_or(ENOENT)?;
+        let mut pairs = entry.gpu.pairs.lock();
         let index = pairs
             .iter()
             .position(|it| it.pair.volume().number() == number);
-        pairs.remove(index.ok_or(ENOENT)?)?;
+        let removed = pairs.remove(index.ok_or(ENOENT)?)?;
+        entry.events.disabled(removed.pair.volume().name());
         Ok(())
     }
 
-    /// Finds or makes a device's entry, dropping those of devices that have been removed.
+    /// Finds or makes a device's entry. That of a removed device stays, with its lapsed verdicts,
+    /// until another device needs its address.
     fn entry<'a>(
         &self,
         entries: &'a mut KVec<Entry>,
         address: pci::Address,
         device: pci::Device,
     ) -> Result<&'a Entry> {
-        entries.retain(|entry| entry.gpu.device.is_present());
-        if !entries.iter().any(|entry| entry.address == address) {
-            let hint = FIRST_HINT + self.added.fetch_add(1, Relaxed) % FIRST_HINT;
-            entries.push(Entry::new(&self.folder, address, device, hint)?, gfp()?)?;
+        entries.retain(|entry| entry.gpu.address != address || entry.gpu.device.is_present());
+        if entry_at(entries, address).is_none() {
+            entries.push(Entry::new(self, address, device)?, gfp()?)?;
         }
-        entries
-            .iter()
-            .find(|entry| entry.address == address)
-            .ok_or(ENODEV)
+        entry_at(entries, address).ok_or(ENODEV)
     }
+}
+
+fn entry_at(entries: &[Entry], address: pci::Address) -> Option<&Entry> {
+    entries.iter().find(|entry| entry.gpu.address == address)
 }

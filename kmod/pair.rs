@@ -8,11 +8,12 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
+use crate::events::Events;
 use crate::refusal::Refusal;
 use crate::sys::dio::Direction;
-use crate::sys::fault::gfp;
+use crate::sys::pci;
 use crate::sys::uapi::{GPUDIO_OPT_IN_LVM, GPUDIO_OPT_IN_MIRROR_WRITES, GPUDIO_OPT_IN_NVMEOF};
-use crate::volume::Volume;
+use crate::volume::{Device, Volume};
 
 const PROVED: u32 = 1 << 16;
 const FAILED: u32 = 1 << 17;
@@ -52,17 +53,61 @@ impl Terms {
     }
 }
 
+impl fmt::Display for Terms {
+    /// Puts a space before each word.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut words = WORDS.iter().filter(|(_, bit)| self.has(*bit));
+        words.try_for_each(|(word, _)| write!(f, " {word}"))
+    }
+}
+
+/// Why a verdict has lapsed. The numbers are indexes into the volume's devices.
+#[derive(Clone, Copy)]
+enum Lapse {
+    GpuRemoved,
+    Removed(usize),
+    Changed(usize),
+}
+
+impl Lapse {
+    /// Never 0.
+    fn encode(self) -> usize {
+        match self {
+            Self::GpuRemoved => 1,
+            Self::Removed(index) => 2 + 2 * index,
+            Self::Changed(index) => 3 + 2 * index,
+        }
+    }
+
+    fn decode(code: usize) -> Option<Self> {
+        match code {
+            0 => None,
+            1 => Some(Self::GpuRemoved),
+            _ if code % 2 == 0 => Some(Self::Removed(code / 2 - 1)),
+            _ => Some(Self::Changed(code / 2 - 1)),
+        }
+    }
+}
+
+/// What a pair has once it is on root's list, unlike one that is made up for a single call.
+struct Listing {
+    gpu: Arc<pci::Device>,
+    events: Events,
+}
+
 pub(crate) struct Pair {
     volume: Volume,
     terms: Terms,
     /// What the volume and the terms allow, which never changes.
     read: Result<(), Refusal>,
     write: Result<(), Refusal>,
-    lapsed: Atomic<u32>,
+    /// A [`Lapse`], or 0. It is set once, by whoever notices first.
+    lapse: Atomic<usize>,
+    listing: Option<Listing>,
 }
 
 impl Pair {
-    pub(crate) fn new(volume: Volume, terms: Terms) -> Result<Arc<Self>> {
+    pub(crate) fn new(volume: Volume, terms: Terms) -> Self {
         let lacks = |opt_in| volume.opt_ins() & opt_in != 0 && !terms.has(opt_in);
         let read = volume.check().and(Refusal::first([
             (terms.has(FAILED), Refusal::ProofFailed),
@@ -74,27 +119,40 @@ impl Pair {
             (lacks(GPUDIO_OPT_IN_MIRROR_WRITES), Refusal::MirrorWritesOff),
             (terms.has(READ_ONLY), Refusal::EnabledReadOnly),
         ]));
-        let pair = Self {
+        Self {
             volume,
             terms,
             read,
             write,
-            lapsed: Atomic::new(0),
-        };
-        Ok(Arc::new(pair, gfp()?)?)
+            lapse: Atomic::new(0),
+            listing: None,
+        }
     }
 
-    /// A pair that refuses all, because an earlier verdict on its volume has lapsed.
-    pub(crate) fn after_lapse(volume: Volume) -> Result<Arc<Self>> {
-        let refusal = volume.check().and(Err(Refusal::VerdictLapsed));
-        let pair = Self {
-            volume,
-            terms: Terms::UNKNOWN,
+    /// A pair that refuses all, because the verdict `lapsed` on its volume no longer holds.
+    pub(crate) fn after_lapse(volume: Volume, lapsed: &Self) -> Self {
+        let whole = Refusal::first([(lapsed.volume.misses_a_leg(), Refusal::MissingDevice)]);
+        let refusal = whole.and(volume.check()).and(Err(Refusal::VerdictLapsed));
+        Self {
             read: refusal,
             write: refusal,
-            lapsed: Atomic::new(1),
-        };
-        Ok(Arc::new(pair, gfp()?)?)
+            ..Self::new(volume, Terms::UNKNOWN)
+        }
+    }
+
+    /// Makes it a pair for root's list, whose lapse is reported.
+    pub(crate) fn listed(self, gpu: Arc<pci::Device>, events: Events) -> Self {
+        let listing = Some(Listing { gpu, events });
+        Self { listing, ..self }
+    }
+
+    /// Reports the verdict, once the list has taken it.
+    pub(crate) fn announce(&self) {
+        match (&self.listing, self.read) {
+            (Some(listing), Ok(())) => listing.events.granted(self.volume.name(), self.terms),
+            (Some(listing), Err(_)) => listing.events.failed(self.volume.name()),
+            (None, _) => {}
+        }
     }
 
     pub(crate) fn volume(&self) -> &Volume {
@@ -116,12 +174,48 @@ impl Pair {
         self.read
     }
 
-    /// Whether the volume has changed since the verdict. Once true, always true.
+    /// Whether the volume has changed since the verdict, or the GPU has gone. Once true, always true.
     pub(crate) fn has_lapsed(&self) -> bool {
-        if self.lapsed.load(Relaxed) == 0 && !self.volume.is_unchanged() {
-            self.lapsed.store(1, Relaxed);
+        self.lapse().is_some()
+    }
+
+    fn lapse(&self) -> Option<Lapse> {
+        if let Some(known) = Lapse::decode(self.lapse.load(Relaxed)) {
+            return Some(known);
         }
-        self.lapsed.load(Relaxed) != 0
+        let found = self.find_lapse()?;
+        if let Err(known) = self.lapse.cmpxchg(0, found.encode(), Relaxed) {
+            return Lapse::decode(known);
+        }
+        self.report(found);
+        Some(found)
+    }
+
+    fn find_lapse(&self) -> Option<Lapse> {
+        if self.listing.as_ref().is_some_and(|it| !it.gpu.is_present()) {
+            return Some(Lapse::GpuRemoved);
+        }
+        let changed = self.volume.find_changed()?;
+        // An array changes when its leg is pulled, and then the leg is the one to name.
+        let removed = self.volume.find_removed();
+        Some(removed.map_or(Lapse::Changed(changed), Lapse::Removed))
+    }
+
+    #[cold]
+    fn report(&self, lapse: Lapse) {
+        let Some(Listing { events, .. }) = &self.listing else {
+            return;
+        };
+        let (subject, verb) = match lapse {
+            Lapse::GpuRemoved => ("the GPU", "was removed"),
+            Lapse::Removed(index) => (self.device_name(index), "was removed"),
+            Lapse::Changed(index) => (self.device_name(index), "has changed"),
+        };
+        events.lapsed(self.volume.name(), format_args!("{subject} {verb}"));
+    }
+
+    fn device_name(&self, index: usize) -> &str {
+        self.volume.devices().get(index).map_or("", Device::name)
     }
 }
 
@@ -131,13 +225,19 @@ pub(crate) struct Line(pub(crate) Arc<Pair>);
 impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pair = &self.0;
-        let state = match pair.read {
-            _ if pair.has_lapsed() => "lapsed",
-            Ok(()) => "enabled",
-            Err(_) => "refused",
+        let (number, terms) = (pair.volume.number(), pair.terms);
+        let unbound = pair.listing.as_ref().is_some_and(|it| !it.gpu.has_driver());
+        let (state, cause, device) = match pair.lapse() {
+            Some(Lapse::GpuRemoved) => ("lapsed", "gpu-removed", None),
+            Some(Lapse::Removed(index)) => ("lapsed", "removed", Some(index)),
+            Some(Lapse::Changed(index)) => ("lapsed", "changed", Some(index)),
+            None if pair.read.is_err() => return write!(f, "{number} refused{terms}"),
+            None if unbound => ("refused", "no-gpu-driver", None),
+            None => return write!(f, "{number} enabled{terms}"),
         };
-        write!(f, "{} {state}", pair.volume.number())?;
-        let mut words = WORDS.iter().filter(|(_, bit)| pair.terms.has(*bit));
-        words.try_for_each(|(word, _)| write!(f, " {word}"))
+        write!(f, "{number} {state}{terms} cause={cause}")?;
+        device.map_or(Ok(()), |index| {
+            write!(f, " device={}", pair.device_name(index))
+        })
     }
 }

@@ -40,7 +40,10 @@ pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result 
                 &Volume::scan(&target.disk, device.as_ref())?,
                 query,
             )?;
-            directions.map(|direction| target.allows(&file, direction, pair.allows(direction)))
+            // Without a driver no memory can be registered, so there could be no request.
+            let unbound = device.is_some_and(|device| !device.has_driver());
+            let bound = Refusal::first([(unbound, Refusal::NoGpuDriver)]);
+            directions.map(|way| target.allows(&file, way, pair.allows(way)).and(bound))
         }
         Err(failure) => [Err(failure.into_refusal()?); 2],
     };
@@ -50,7 +53,7 @@ pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result 
     });
     let mut refusals = [read, write].into_iter().flatten();
     if let Some(refusal) = refusals.find(|&refusal| refusal != Refusal::FileMode) {
-        driver.stats.refused(refusal);
+        driver.stats.refused("query", refusal);
     }
     query.read_refusal = Refusal::encode(read);
     query.write_refusal = Refusal::encode(write);

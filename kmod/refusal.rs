@@ -80,6 +80,8 @@ refusals! {
     BytesLimit = GPUDIO_REFUSAL_BYTES_LIMIT, "bytes_limit";
     RequestLimit = GPUDIO_REFUSAL_REQUEST_LIMIT, "request_limit";
     ProofFailed = GPUDIO_REFUSAL_PROOF_FAILED, "proof_failed";
+    MissingDevice = GPUDIO_REFUSAL_MISSING_DEVICE, "missing_device";
+    ExporterTopology = GPUDIO_REFUSAL_EXPORTER_TOPOLOGY, "exporter_topology";
 }
 
 impl Refusal {

@@ -13,7 +13,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
-use crate::account::{Charge, Limits, Membership, Resource};
+use crate::account::{Charge, Membership, Resource};
 use crate::bar;
 use crate::gpu::Gpu;
 use crate::refusal::{Failure, Refusal};
@@ -115,15 +115,14 @@ impl Registration {
         buffer: DmaBuf,
         part: Range<u64>,
         account: &Membership,
-        limits: &Limits,
     ) -> Result<Self, Failure> {
         if part.is_empty() || part.start % PAGE_SIZE as u64 != 0 || part.end > buffer.size() {
             return Err(EINVAL.into());
         }
         let len = part.end - part.start;
         let charges = [
-            account.charge(limits, Resource::Regions, 1)?,
-            account.charge(limits, Resource::Bytes, len)?,
+            account.charge(Resource::Regions, 1)?,
+            account.charge(Resource::Bytes, len)?,
         ];
         let (readable, writable) = (buffer.is_readable(), buffer.is_writable());
         let region = Region {
@@ -137,10 +136,9 @@ impl Registration {
         };
         let region = Arc::new(region, gfp()?)?;
 
-        let mapping = Mapping::new(buffer, region.gpu.device.clone(), region.clone())?;
-        let pages_limit = limits.pages_bytes.load(Relaxed);
+        let mapping = Mapping::new(buffer, region.gpu.proxy.clone(), region.clone())?;
         let memory = Memory {
-            pages: bar::resolve(&region.gpu, mapping.ranges(), part, pages_limit)?,
+            pages: bar::resolve(&region.gpu, mapping.ranges(), part)?,
             _mapping: mapping,
             _held: Held::new(region.clone()),
         };
@@ -155,6 +153,10 @@ impl Registration {
             return Err(Refusal::Revoked.into());
         }
         Ok(registration)
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.region.len
     }
 
     pub(crate) fn region(&self) -> Arc<Region> {
@@ -174,10 +176,13 @@ impl From<ImportError> for Failure {
         match failed {
             ImportError::Own(error) => error.into(),
             ImportError::Exporter(error) if error == EINTR || error == ERESTARTSYS => EINTR.into(),
-            // NVIDIA's exporter takes its share of the BAR when it is asked to map.
-            ImportError::Exporter(error) if error == ENOMEM || error == ENOSPC => {
+            // NVIDIA's exporter takes its share of the BAR when it is asked to map. If there is none
+            // left, the 615 series says EIO and the earlier ones ENOMEM.
+            ImportError::Exporter(error) if [ENOMEM, ENOSPC, EIO].contains(&error) => {
                 Refusal::BarFull.into()
             }
+            // From the 580 series on, it has its own list of chipsets that forward peer traffic.
+            ImportError::Exporter(error) if error == ENOTSUPP => Refusal::ExporterTopology.into(),
             ImportError::Exporter(_) => Refusal::Exporter.into(),
         }
     }

@@ -16,13 +16,15 @@ use crate::region::{Memory, Region};
 use crate::sys::block::Priority;
 use crate::sys::dio::{Dio, Direction, End, Listener, Prepared, Report};
 use crate::sys::file::{File, Scratch};
-use crate::sys::{task, uapi};
+use crate::sys::{task, trace, uapi};
 use crate::target::{self, Target};
+use crate::usage::Usage;
 use crate::{client, plan, Driver};
 
 /// A request as the caller gave it.
 pub(crate) struct Request<'a> {
     pub(crate) driver: &'a Arc<Driver>,
+    pub(crate) usage: &'a Arc<Usage>,
     pub(crate) raw: &'a uapi::gpudio_request,
     pub(crate) region: Option<Arc<Region>>,
     pub(crate) scratch: Scratch,
@@ -116,11 +118,18 @@ impl Request<'_> {
             direction,
             priority: priority.with_hint(gpu.priority_hint),
         };
-        let transfer = dio.prepare()?;
+        let transfer = dio.prepare().map_err(|error| match error {
+            _ if error == ENODEV => Refusal::ForeignPages.into(),
+            _ => Failure::from(error),
+        })?;
+        trace::submit(raw, gpu.address, target.disk.number(), planned.bytes);
+        self.usage.started();
         self.driver.stats.traffic.started();
         gpu.traffic.started();
         let ticket = Ticket {
             driver: self.driver.clone(),
+            usage: self.usage.clone(),
+            cookie: raw.cookie,
             gpu: gpu.clone(),
             pair,
             direction,
@@ -135,6 +144,8 @@ impl Request<'_> {
 /// What it takes to make sense of the file system's report.
 struct Ticket {
     driver: Arc<Driver>,
+    usage: Arc<Usage>,
+    cookie: u64,
     gpu: Arc<Gpu>,
     pair: Arc<Pair>,
     direction: Direction,
@@ -147,6 +158,8 @@ impl Ticket {
     fn conclude(self, report: Report) -> Outcome {
         let outcome = self.judge(report);
         let time = task::now().saturating_sub(self.started);
+        trace::complete(&outcome.encode(self.cookie), time);
+        self.usage.finished(self.direction, outcome.bytes);
         for traffic in [&self.driver.stats.traffic, &self.gpu.traffic] {
             traffic.finished(self.direction, outcome.bytes, time);
         }
@@ -193,7 +206,7 @@ impl Listener for Pending {
 
 fn count_failure(driver: &Driver, gpu: Option<&Gpu>, direction: Direction, failure: Failure) {
     match failure {
-        Failure::Refused(refusal) => driver.stats.refused(refusal),
+        Failure::Refused(refusal) => driver.stats.refused("request", refusal),
         Failure::Error(_) => {
             driver.stats.traffic.failed(direction);
             if let Some(gpu) = gpu {

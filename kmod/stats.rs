@@ -10,6 +10,7 @@ use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
 use crate::sys::percpu::Counters;
 use crate::sys::sysfs::{Files, Folder};
+use crate::sys::trace;
 
 const FIELDS: [&str; 4] = ["ops", "bytes", "errors", "time_ns"];
 const OPS: usize = 0;
@@ -60,6 +61,48 @@ impl Traffic {
     }
 }
 
+/// How many verdicts were granted and have lapsed, for one GPU or for all.
+#[derive(Clone)]
+pub(crate) struct Verdicts(Arc<Counters<2>>);
+
+impl Verdicts {
+    const GRANTED: usize = 0;
+    const LAPSED: usize = 1;
+
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self(Arc::new(Counters::new()?, gfp()?)?))
+    }
+
+    pub(crate) fn granted(&self) {
+        self.0.add(Self::GRANTED, 1);
+    }
+
+    pub(crate) fn lapsed(&self) {
+        self.0.add(Self::LAPSED, 1);
+    }
+
+    pub(crate) fn publish(&self, folder: &Folder, files: &mut Files) -> Result {
+        let names = [
+            (Self::GRANTED, "verdicts_granted"),
+            (Self::LAPSED, "verdicts_lapsed"),
+        ];
+        publish_each(&self.0, names, folder, files)
+    }
+}
+
+/// Makes a file for each counter that is named.
+fn publish_each<'a, const N: usize>(
+    counters: &Arc<Counters<N>>,
+    names: impl IntoIterator<Item = (usize, &'a str)>,
+    folder: &Folder,
+    files: &mut Files,
+) -> Result {
+    names.into_iter().try_for_each(|(index, name)| {
+        let counters = counters.clone();
+        files.keep(folder.read_only(name, move || counters.sum(index)))
+    })
+}
+
 /// The ioctls that start I/O.
 #[derive(Clone, Copy)]
 pub(crate) enum Call {
@@ -70,6 +113,7 @@ pub(crate) enum Call {
 /// The counters of the whole module.
 pub(crate) struct Stats {
     pub(crate) traffic: Traffic,
+    pub(crate) verdicts: Verdicts,
     calls: Arc<Counters<2>>,
     refusals: Arc<Counters<{ Refusal::ALL.len() + 1 }>>,
 }
@@ -78,6 +122,7 @@ impl Stats {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             traffic: Traffic::new()?,
+            verdicts: Verdicts::new()?,
             calls: Arc::new(Counters::new()?, gfp()?)?,
             refusals: Arc::new(Counters::new()?, gfp()?)?,
         })
@@ -87,25 +132,22 @@ impl Stats {
         self.calls.add(call as usize, 1);
     }
 
-    pub(crate) fn refused(&self, refusal: Refusal) {
+    /// Counts and traces a refusal. `call` is `register`, `query` or `request`.
+    pub(crate) fn refused(&self, call: &str, refusal: Refusal) {
+        trace::refuse(call, refusal.name());
         self.refusals.add(refusal as usize, 1);
     }
 
     pub(crate) fn publish(&self, top: &Folder, files: &mut Files) -> Result {
         let folder = top.folder("stats")?;
         self.traffic.publish(&folder, files)?;
-        for (call, name) in [
-            (Call::Transfer, "transfer_calls"),
-            (Call::Submit, "submit_calls"),
-        ] {
-            let calls = self.calls.clone();
-            files.keep(folder.read_only(name, move || calls.sum(call as usize)))?;
-        }
-        let folder = top.folder("refusals")?;
-        for &refusal in Refusal::ALL {
-            let refusals = self.refusals.clone();
-            files.keep(folder.read_only(refusal.name(), move || refusals.sum(refusal as usize)))?;
-        }
-        Ok(())
+        self.verdicts.publish(&folder, files)?;
+        let calls = [
+            (Call::Transfer as usize, "transfer_calls"),
+            (Call::Submit as usize, "submit_calls"),
+        ];
+        publish_each(&self.calls, calls, &folder, files)?;
+        let refusals = Refusal::ALL.iter().map(|&it| (it as usize, it.name()));
+        publish_each(&self.refusals, refusals, &top.folder("refusals")?, files)
     }
 }

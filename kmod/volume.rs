@@ -121,8 +121,23 @@ impl Device {
         }
     }
 
+    pub(crate) fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// `None` once it has been removed.
+    fn disk(&self) -> Option<Disk> {
+        self.disk.as_ref().and_then(WeakDisk::upgrade)
+    }
+
+    /// Whether it has a link to `leg`. md and device-mapper keep that when the leg is pulled.
+    fn links_to(&self, leg: &Self) -> bool {
+        let link = self.legs.as_ref().and_then(|legs| legs.follow(leg.name()));
+        link.is_some_and(|link| leg.disk.as_ref().is_some_and(|leg| *leg.folder() == link))
+    }
+
     fn is_unchanged(&self) -> bool {
-        let Some(disk) = self.disk.as_ref().and_then(WeakDisk::upgrade) else {
+        let Some(disk) = self.disk() else {
             return false;
         };
         let paths = self.unlisted_paths.as_ref();
@@ -133,7 +148,7 @@ impl Device {
     /// What is wrong with this device itself, given all those under it.
     fn judge(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
         if self.disk.is_none() {
-            return Err(Refusal::VerdictLapsed);
+            return Err(Refusal::MissingDevice);
         }
         let features = self.state.features;
         let name = self.name.as_str();
@@ -166,7 +181,9 @@ impl Device {
         if self.kind != Kind::Nvme {
             return Ok(());
         }
-        let gpu = gpu.ok_or(Refusal::NoSuchGpu)?;
+        let gpu = gpu
+            .filter(|gpu| gpu.is_present())
+            .ok_or(Refusal::NoSuchGpu)?;
         let controller = self.controller.and_then(pci::Device::find);
         reach::check(&controller.ok_or(Refusal::Unreachable)?, gpu)
     }
@@ -298,8 +315,24 @@ impl Volume {
         self.devices.iter().any(|device| device.md.is_some())
     }
 
-    pub(crate) fn is_unchanged(&self) -> bool {
-        self.devices.iter().all(Device::is_unchanged)
+    /// The index of a device that is no longer as it was scanned.
+    pub(crate) fn find_changed(&self) -> Option<usize> {
+        self.devices
+            .iter()
+            .position(|device| !device.is_unchanged())
+    }
+
+    /// The index of a device that has been removed since the scan.
+    pub(crate) fn find_removed(&self) -> Option<usize> {
+        self.devices
+            .iter()
+            .position(|device| device.disk().is_none())
+    }
+
+    /// Whether a leg has been removed, and the device above it still counts on it.
+    pub(crate) fn misses_a_leg(&self) -> bool {
+        let mut removed = self.devices.iter().filter(|leg| leg.disk().is_none());
+        removed.any(|leg| self.devices.iter().any(|above| above.links_to(leg)))
     }
 
     /// A fingerprint of what was scanned.

@@ -17,7 +17,7 @@ const MINOR_BITS: u32 = 20;
 
 /// A `dev_t`, written `259:0`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct DeviceNumber(u32);
+pub(crate) struct DeviceNumber(pub(super) u32);
 
 impl DeviceNumber {
     /// Takes `MAJOR:MINOR`, or the absolute path of a node.
@@ -195,6 +195,11 @@ impl WeakDisk {
 
     pub(crate) fn is(&self, disk: &Disk) -> bool {
         disk.has_folder(&self.0)
+    }
+
+    /// Its folder, to which links may remain after it has gone.
+    pub(crate) fn folder(&self) -> &Entry {
+        &self.0
     }
 }
 

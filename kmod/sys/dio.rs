@@ -18,7 +18,7 @@ use kernel::types::Opaque;
 use super::block::Priority;
 use super::fault::gfp;
 use super::file::File;
-use super::pages::Pages;
+use super::pages::{Borrowed, Pages};
 use super::{bindings, work};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,6 +88,7 @@ struct Flight<M, L> {
     listener: Option<L>,
     segments: KVVec<bindings::gpudio_segment>,
     pieces: KVVec<Piece>,
+    _borrowed: Borrowed,
     dio: Dio<M>,
 }
 
@@ -95,6 +96,7 @@ struct Flight<M, L> {
 pub(crate) struct Prepared<M, L>(KBox<Flight<M, L>>);
 
 impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
+    /// `ENODEV` if the memory has no pages now.
     pub(crate) fn prepare<L: Listener>(self) -> Result<Prepared<M, L>> {
         let pages: &Pages = (*self.memory).as_ref();
         let len = self.part.end.saturating_sub(self.part.start);
@@ -104,11 +106,13 @@ impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
         // A block device builds one bio for a small request, and a bio ends with its pagemap.
         // File systems go on with another.
         let split = self.file.is_block_device();
-        let all = pages.segments(self.part.clone());
+        let mut borrowed = Borrowed::default();
+        let all = pages.segments(self.part.clone(), &mut borrowed);
         let mut segments = KVVec::with_capacity(all.len(), gfp()?)?;
         let mut pieces = KVVec::<Piece>::new();
         let mut last_map = 0;
         for (index, segment) in all.enumerate() {
+            let segment = segment?;
             match pieces.last_mut() {
                 Some(piece) if !split || segment.pagemap == last_map => {
                     piece.segments.end += 1;
@@ -126,6 +130,7 @@ impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
             listener: None,
             segments,
             pieces,
+            _borrowed: borrowed,
             dio: self,
         };
         Ok(Prepared(KBox::new(flight, gfp()?)?))

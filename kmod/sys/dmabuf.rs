@@ -149,7 +149,7 @@ pub(crate) struct Mapping<I: Importer> {
     pinned: bool,
     table: *mut bindings::sg_table,
     _notifier: Arc<Notifier<I>>,
-    _device: Arc<pci::Device>,
+    _device: Arc<pci::Proxy>,
 }
 
 // SAFETY: any task may unmap and detach, and the table is only read.
@@ -158,10 +158,9 @@ unsafe impl<I: Importer> Send for Mapping<I> {}
 unsafe impl<I: Importer> Sync for Mapping<I> {}
 
 impl<I: Importer> Mapping<I> {
-    /// Imports for a PCI device, since NVIDIA's exporter takes every importer for one.
     pub(crate) fn new(
         buffer: DmaBuf,
-        device: Arc<pci::Device>,
+        device: Arc<pci::Proxy>,
         importer: Arc<I>,
     ) -> Result<Self, ImportError> {
         let notifier = Notifier::new(importer).map_err(ImportError::Own)?;

@@ -25,6 +25,7 @@ const MAX_PATH: usize = 512;
 /// # Invariants
 ///
 /// It owns a reference to the node.
+#[derive(PartialEq, Eq)]
 pub(crate) struct Entry(NonNull<bindings::kernfs_node>);
 
 // SAFETY: nodes are reference-counted, and kernfs does its own locking.

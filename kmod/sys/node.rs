@@ -2,11 +2,14 @@
 
 //! A misc device that anyone may open and poll; the kernel crate's can set no mode and has no poll.
 
+use core::fmt;
+use core::ptr::null;
+
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
 
 use super::fault::gfp;
-use super::text::Name;
+use super::text::{Cursor, Name};
 use super::wait::WaitQueue;
 use super::{bindings, work};
 
@@ -20,6 +23,15 @@ pub(crate) trait OpenFile: Send + Sync + Sized {
     /// The queue that is woken when the file becomes readable; always the same one.
     fn waiters(&self) -> &WaitQueue;
     fn is_readable(&self) -> bool;
+    /// Writes the file's lines in `/proc/PID/fdinfo`.
+    fn describe(&self, out: &mut dyn fmt::Write) -> fmt::Result;
+}
+
+/// Tells udev of a change of the node. Each variable is written `NAME=value`.
+pub(crate) fn send_uevent([first, second, third]: &[Name<64>; 3]) {
+    let list = [first.as_ptr(), second.as_ptr(), third.as_ptr(), null()];
+    // SAFETY: the list ends with null, and each variable with a NUL.
+    unsafe { bindings::gpudio_node_uevent(list.as_ptr()) }
 }
 
 #[repr(C)]
@@ -45,6 +57,7 @@ impl<T: OpenFile> Node<T> {
                 release: Some(Self::release),
                 ioctl: Some(Self::ioctl),
                 poll: Some(Self::poll),
+                describe: Some(Self::describe),
             },
             name: Name::new(name)?,
             _work: work::Owner::new()?,
@@ -105,6 +118,19 @@ impl<T: OpenFile> Node<T> {
         // SAFETY: the queue lives as long as the state, and pollers leave it before `release`.
         unsafe { bindings::gpudio_waiters_poll(state.waiters().as_raw(), file, table) };
         state.is_readable()
+    }
+
+    /// # Safety
+    ///
+    /// As for `release`. `buffer` must have `size` initialised bytes.
+    unsafe extern "C" fn describe(state: *mut c_void, buffer: *mut c_char, size: usize) -> usize {
+        // SAFETY: the state lives until `release`, and the shim lends the buffer.
+        let (state, buffer) = unsafe {
+            let buffer = core::slice::from_raw_parts_mut(buffer, size);
+            (&*state.cast::<T>(), buffer)
+        };
+        let mut cursor = Cursor { buffer, len: 0 };
+        state.describe(&mut cursor).map_or(0, |()| cursor.len)
     }
 }
 

@@ -15,11 +15,9 @@ use super::fault::gfp;
 ///
 /// # Invariants
 ///
-/// It owns a reference to a pagemap that covers `found_at`.
-pub(crate) struct PageMap {
-    raw: NonNull<bindings::dev_pagemap>,
-    found_at: u64,
-}
+/// It owns a reference to the pagemap.
+#[derive(PartialEq, Eq)]
+pub(crate) struct PageMap(NonNull<bindings::dev_pagemap>);
 
 // SAFETY: pagemaps are reference-counted, and constant while referenced.
 unsafe impl Send for PageMap {}
@@ -30,33 +28,43 @@ impl PageMap {
     /// The one that covers a physical address, unless it is being removed.
     pub(crate) fn at(address: u64) -> Option<Self> {
         // SAFETY: callable with any address.
-        let raw = unsafe { bindings::gpudio_pagemap_get(address) };
-        Some(Self {
-            raw: NonNull::new(raw)?,
-            found_at: address,
-        })
+        NonNull::new(unsafe { bindings::gpudio_pagemap_get(address) }).map(Self)
     }
 
-    /// The physical addresses from where it was found to its end, if it is for peer-to-peer DMA.
+    /// All its physical addresses, if it is for peer-to-peer DMA.
     pub(crate) fn peer_range(&self) -> Option<Range<u64>> {
-        // SAFETY: we hold the pagemap.
-        let end = unsafe { bindings::gpudio_pagemap_peer_end(self.raw.as_ptr()) };
-        Some(self.found_at..end).filter(|range| !range.is_empty())
+        let (mut first, mut last) = (0, 0);
+        // SAFETY: we hold the pagemap, and both numbers are writable.
+        let is_peer =
+            unsafe { bindings::gpudio_pagemap_peer_range(self.0.as_ptr(), &mut first, &mut last) };
+        is_peer.then_some(first..last.checked_add(1)?)
+    }
+
+    fn covers(&self, physical: &Range<u64>) -> bool {
+        let range = self.peer_range();
+        range.is_some_and(|range| range.start <= physical.start && physical.end <= range.end)
     }
 }
 
 impl Drop for PageMap {
     fn drop(&mut self) {
         // SAFETY: we own a reference.
-        unsafe { bindings::gpudio_pagemap_put(self.raw.as_ptr()) }
+        unsafe { bindings::gpudio_pagemap_put(self.0.as_ptr()) }
     }
 }
 
-/// Contiguous memory within one pagemap, starting where that was found.
+/// Contiguous memory within one pagemap.
 struct Run {
     offset: u64,
-    len: u64,
-    map: PageMap,
+    physical: Range<u64>,
+    /// `None` if the pagemap is held only for each transfer.
+    map: Option<PageMap>,
+}
+
+impl Run {
+    fn end(&self) -> u64 {
+        self.offset + (self.physical.end - self.physical.start)
+    }
 }
 
 /// A piece of a buffer, in the form that direct I/O takes.
@@ -67,54 +75,83 @@ pub(super) struct Segment {
     pub(super) pagemap: usize,
 }
 
+/// The pagemaps that one transfer holds, besides those of its buffer.
+#[derive(Default)]
+pub(super) struct Borrowed(KVec<PageMap>);
+
+impl Borrowed {
+    /// `ENODEV` if the owner has removed the pages.
+    fn cover(&mut self, physical: &Range<u64>) -> Result<&PageMap> {
+        if !self.0.last().is_some_and(|map| map.covers(physical)) {
+            let map = PageMap::at(physical.start).filter(|map| map.covers(physical));
+            self.0.push(map.ok_or(ENODEV)?, gfp()?)?;
+        }
+        self.0.last().ok_or(ENODEV)
+    }
+}
+
 /// A buffer of peer memory. The pages' own counts are left alone: they may be another driver's.
 ///
 /// # Invariants
 ///
-/// The runs follow one another from offset 0, and each lies within its map's `peer_range`.
+/// The runs follow one another from offset 0, and one that has a map lies within its `peer_range`.
 #[derive(Default)]
 pub(crate) struct Pages(KVVec<Run>);
 
 impl Pages {
     pub(crate) fn len(&self) -> u64 {
-        self.0.last().map_or(0, |run| run.offset + run.len)
+        self.0.last().map_or(0, Run::end)
     }
 
-    /// Adds up to `len` bytes from where `map` was found, and returns how many it covers.
-    pub(crate) fn append(&mut self, map: PageMap, len: u64) -> Result<u64> {
-        let covered = map.peer_range().ok_or(EINVAL)?;
-        let len = len.min(covered.end - covered.start);
+    /// Adds a range that lies within `map`, which is then held as long as the buffer is. Without a
+    /// map, each transfer looks it up and holds it until its end.
+    pub(crate) fn append(&mut self, physical: Range<u64>, map: Option<PageMap>) -> Result {
+        if physical.is_empty() || map.as_ref().is_some_and(|map| !map.covers(&physical)) {
+            return Err(EINVAL);
+        }
         let offset = self.len();
         match self.0.last_mut() {
-            Some(last)
-                if last.map.raw == map.raw && last.map.found_at + last.len == map.found_at =>
-            {
-                last.len += len;
+            Some(last) if last.map == map && last.physical.end == physical.start => {
+                last.physical.end = physical.end;
             }
-            _ => self.0.push(Run { offset, len, map }, gfp()?)?,
+            _ => self.0.push(
+                Run {
+                    offset,
+                    physical,
+                    map,
+                },
+                gfp()?,
+            )?,
         }
-        Ok(len)
+        Ok(())
     }
 
-    /// The contiguous pieces of a part of the buffer, which must be shorter than 4 GiB.
-    pub(super) fn segments(&self, part: Range<u64>) -> impl ExactSizeIterator<Item = Segment> + '_ {
-        let first = self
-            .0
-            .partition_point(|run| run.offset + run.len <= part.start);
+    /// The contiguous pieces of a part of the buffer, which must be shorter than 4 GiB. Their pages
+    /// last while the buffer and `borrowed` do.
+    pub(super) fn segments<'a>(
+        &'a self,
+        part: Range<u64>,
+        borrowed: &'a mut Borrowed,
+    ) -> impl ExactSizeIterator<Item = Result<Segment>> + 'a {
+        let first = self.0.partition_point(|run| run.end() <= part.start);
         let end = self.0.partition_point(|run| run.offset < part.end);
         let runs = self.0.get(first..end).filter(|_| !part.is_empty());
         runs.unwrap_or(&[]).iter().map(move |run| {
             let start = run.offset.max(part.start);
-            let end = (run.offset + run.len).min(part.end);
-            let physical = run.map.found_at + (start - run.offset);
-            let (mut raw, len) = (Default::default(), (end - start) as u32);
-            // SAFETY: `raw` is writable, and the run's pagemap has pages for the range.
-            unsafe { bindings::gpudio_segment_set(&mut raw, physical, len) };
-            Segment {
+            let len = run.end().min(part.end) - start;
+            let physical = run.physical.start + (start - run.offset);
+            let map = match &run.map {
+                Some(map) => map,
+                None => borrowed.cover(&(physical..physical + len))?,
+            };
+            let mut raw = Default::default();
+            // SAFETY: `raw` is writable, and `map` has pages for the range.
+            unsafe { bindings::gpudio_segment_set(&mut raw, physical, len as u32) };
+            Ok(Segment {
                 raw,
                 len: len as usize,
-                pagemap: run.map.raw.as_ptr() as usize,
-            }
+                pagemap: map.0.as_ptr() as usize,
+            })
         })
     }
 }

@@ -10,6 +10,7 @@ use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::types::NotThreadSafe;
 
+use super::kernfs::Entry;
 use super::{bindings, fault};
 
 const BARS: u32 = 6;
@@ -50,6 +51,12 @@ impl Address {
         })
     }
 
+    /// The link to the function's driver in sysfs. It is a new one each time that a driver binds.
+    pub(crate) fn binding(self) -> Option<Entry> {
+        let folder = Entry::at(&["bus", "pci", "devices"])?.follow(self)?;
+        folder.child("driver")
+    }
+
     pub(crate) fn encode(self) -> bindings::gpudio_pci_address {
         bindings::gpudio_pci_address {
             domain: self.domain,
@@ -74,8 +81,6 @@ pub(crate) struct Bar {
     index: u32,
     /// As the CPU addresses it.
     pub(crate) physical: Range<u64>,
-    /// Its start as a peer behind the same switch addresses it.
-    pub(crate) bus_start: u64,
 }
 
 impl Bar {
@@ -131,6 +136,12 @@ impl Device {
         unsafe { bindings::gpudio_pci_is_registered(self.as_raw()) }
     }
 
+    /// Unless the device is locked, the answer may be out of date at once.
+    pub(crate) fn has_driver(&self) -> bool {
+        // SAFETY: we hold the device.
+        unsafe { bindings::gpudio_pci_has_driver(self.as_raw()) }
+    }
+
     pub(crate) fn facts(&self) -> Facts {
         let mut facts = Facts::default();
         // SAFETY: we hold the device, and `facts` is writable.
@@ -146,17 +157,24 @@ impl Device {
     }
 
     /// Its assigned memory BARs. They can move unless the device is locked with a driver bound.
+    /// A device that has been removed has none: their addresses may be another's by now.
     pub(crate) fn bars(&self) -> impl Iterator<Item = Bar> + '_ {
-        (0..BARS).filter_map(|index| {
+        let count = if self.is_present() { BARS } else { 0 };
+        (0..count).filter_map(|index| {
             let mut raw = bindings::gpudio_bar::default();
             // SAFETY: we hold the device, and `raw` is writable.
             let assigned = unsafe { bindings::gpudio_pci_bar(self.as_raw(), index, &mut raw) };
             assigned.then_some(Bar {
                 index,
                 physical: raw.first..raw.last.checked_add(1)?,
-                bus_start: raw.bus_address,
             })
         })
+    }
+
+    /// Where a BAR of this device starts for a peer behind the same switch.
+    pub(crate) fn bus_start(&self, bar: &Bar) -> u64 {
+        // SAFETY: we hold the device and so its bus, and a `Bar`'s index is in range.
+        unsafe { bindings::gpudio_pci_bus_address(self.as_raw(), bar.index) }
     }
 
     /// Whether the kernel lets `client` do DMA to this device's memory. `None` if it has no
@@ -173,7 +191,7 @@ impl Device {
         locked.then(|| Locked(self, NotThreadSafe))
     }
 
-    pub(super) fn as_raw(&self) -> *mut bindings::pci_dev {
+    fn as_raw(&self) -> *mut bindings::pci_dev {
         self.0.as_ptr()
     }
 }
@@ -185,34 +203,42 @@ impl Drop for Device {
     }
 }
 
+/// The importer of a GPU's dma-bufs: a PCI function that exists only for the exporter to look at.
+///
+/// The module needs no DMA mapping from the exporter, only the physical addresses: each drive maps
+/// the pages for itself. But every attachment must name a device, and no real one suits:
+///
+/// - NVIDIA's 615 series refuses a GPU, and 580 to 595 take any device for a PCI function unchecked.
+/// - A drive can be pulled. Its IOMMU mappings would have to go first, and with them all the GPU's
+///   regions, whichever volume they serve.
+///
+/// A proxy sits where the GPU does, so an exporter's check of the topology passes if it would for
+/// any drive. No IOMMU knows it, so its DMA addresses are physical or bus addresses.
+pub(crate) struct Proxy(Device);
+
+impl Proxy {
+    pub(crate) fn new(gpu: &Device) -> Result<Self> {
+        fault::step()?;
+        // SAFETY: we hold the device.
+        let raw = NonNull::new(unsafe { bindings::gpudio_pci_proxy(gpu.as_raw()) });
+        Ok(Self(Device(raw.ok_or(ENOMEM)?)))
+    }
+
+    pub(super) fn as_raw(&self) -> *mut bindings::pci_dev {
+        self.0.as_raw()
+    }
+}
+
 /// A device whose driver cannot come or go.
 pub(crate) struct Locked<'a>(&'a Device, NotThreadSafe);
 
 impl Locked<'_> {
-    pub(crate) fn has_driver(&self) -> bool {
-        // SAFETY: we hold the device and its lock.
-        unsafe { bindings::gpudio_pci_has_driver(self.0.as_raw()) }
-    }
-
-    /// Where an address that the DMA API gave out for this device leads.
-    pub(crate) fn translate(&self, dma_address: u64) -> Option<u64> {
-        // SAFETY: we hold the device and its lock.
-        let foreign_domain = unsafe { bindings::gpudio_pci_driver_manages_dma(self.0.as_raw()) };
-        // A driver such as vfio-pci swaps and frees domains at its user's word.
-        if foreign_domain || !self.has_driver() {
-            return None;
-        }
-        // SAFETY: under any other driver the domain is the group's default one, or null, and it
-        // cannot change while that driver is bound.
-        let physical = unsafe { bindings::gpudio_pci_dma_to_phys(self.0.as_raw(), dma_address) };
-        Some(physical).filter(|&found| found != 0)
-    }
-
     /// Gives `range`, a part of `bar` that has none yet, page structures until the driver unbinds.
+    /// `EBUSY` if others have mapped parts of it with different cache types.
     pub(crate) fn add_pages(&self, bar: &Bar, range: &Range<u64>) -> Result {
         fault::step()?;
         // With no driver, the device-managed allocations would make the next bind fail.
-        if !self.has_driver() || range.is_empty() {
+        if !self.0.has_driver() || range.is_empty() {
             return Err(ENODEV);
         }
         let offset = range.start.checked_sub(bar.physical.start).ok_or(EINVAL)?;

@@ -101,8 +101,10 @@ enum gpudio_refusal {
 	GPUDIO_REFUSAL_REGION_LIMIT = 48,
 	GPUDIO_REFUSAL_BYTES_LIMIT = 49,
 	GPUDIO_REFUSAL_REQUEST_LIMIT = 50,
-	/* The pair, again */
+	/* Of any group, in the order of their addition */
 	GPUDIO_REFUSAL_PROOF_FAILED = 51,
+	GPUDIO_REFUSAL_MISSING_DEVICE = 52,
+	GPUDIO_REFUSAL_EXPORTER_TOPOLOGY = 53,
 };
 
 struct gpudio_pci_address {

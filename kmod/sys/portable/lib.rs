@@ -63,5 +63,5 @@ pub mod prelude {
     pub use crate::ffi::*;
     // Every allocation may fall back to vmalloc here, so the two are one type.
     pub use crate::vec::{KVec, KVec as KVVec};
-    pub use crate::{module, pr_info, ThisModule};
+    pub use crate::{module, pr_info, pr_warn, ThisModule};
 }

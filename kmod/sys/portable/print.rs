@@ -10,7 +10,13 @@ use crate::ffi::c_int;
 /// Logs a line, with the module's name before it.
 #[macro_export]
 macro_rules! pr_info {
-    ($($words:tt)*) => { $crate::print::info(format_args!($($words)*)) };
+    ($($words:tt)*) => { $crate::print::log(false, format_args!($($words)*)) };
+}
+
+/// As [`pr_info`], at the level of a warning.
+#[macro_export]
+macro_rules! pr_warn {
+    ($($words:tt)*) => { $crate::print::log(true, format_args!($($words)*)) };
 }
 
 /// As much of a message as fits.
@@ -41,13 +47,13 @@ impl fmt::Write for Line {
     }
 }
 
-/// Use [`pr_info`].
+/// Use [`pr_info`] or [`pr_warn`].
 // Or each caller's stack frame would hold the line.
 #[inline(never)]
-pub fn info(message: fmt::Arguments<'_>) {
+pub fn log(warning: bool, message: fmt::Arguments<'_>) {
     let line = Line::new(message);
     // SAFETY: the line has that many bytes.
-    unsafe { bindings::gpudio_log_info(line.bytes.as_ptr(), line.len as c_int) }
+    unsafe { bindings::gpudio_log(warning, line.bytes.as_ptr(), line.len as c_int) }
 }
 
 #[cfg(not(test))]

@@ -43,9 +43,12 @@ void gpudio_mutex_unlock(struct gpudio_mutex *mutex)
 	mutex_unlock((struct mutex *)mutex);
 }
 
-void gpudio_log_info(const char *text, int len)
+void gpudio_log(bool warning, const char *text, int len)
 {
-	pr_info("%.*s", len, text);
+	if (warning)
+		pr_warn("%.*s", len, text);
+	else
+		pr_info("%.*s", len, text);
 }
 
 /* objtool must see a way for this to return, since the Rust object has code after the call. */

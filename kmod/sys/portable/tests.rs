@@ -78,7 +78,7 @@ extern "C" fn gpudio_mutex_unlock(mutex: &FakeMutex) {
 }
 
 #[no_mangle]
-unsafe extern "C" fn gpudio_log_info(text: *const u8, len: c_int) {
+unsafe extern "C" fn gpudio_log(_warning: bool, text: *const u8, len: c_int) {
     // SAFETY: the text has that many bytes.
     LOGGED.set(unsafe { std::slice::from_raw_parts(text, len as usize) }.to_vec());
 }

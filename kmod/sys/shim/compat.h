@@ -11,7 +11,6 @@
 
 /* For tests: act as on 5.15, where the older way works on this kernel too. */
 #ifdef GPUDIO_FALLBACKS
-#undef HAVE_DRIVER_MANAGED_DMA
 #undef HAVE_MAPPING_STABLE_WRITES
 #undef HAVE_RW_VERIFY_AREA
 #undef HAVE_STATX_DIOALIGN

@@ -4,11 +4,14 @@
 #include "compat.h"
 
 #include <linux/dma-map-ops.h>
+#include <linux/io.h>
 #include <linux/iommu.h>
 #include <linux/memremap.h>
 #include <linux/mm.h>
 #include <linux/pci-p2pdma.h>
 #include <linux/pci.h>
+#include <linux/sizes.h>
+#include <linux/slab.h>
 #include <linux/swiotlb.h>
 #if __has_include(<linux/iommu-dma.h>)
 #include <linux/iommu-dma.h>
@@ -74,9 +77,13 @@ bool gpudio_pci_bar(struct pci_dev *pdev, u32 index, struct gpudio_bar *bar)
 	*bar = (struct gpudio_bar){
 		.first = READ_ONCE(resource->start),
 		.last = READ_ONCE(resource->end),
-		.bus_address = pci_bus_address(pdev, index),
 	};
 	return resource->flags & IORESOURCE_MEM && resource->parent && bar->first < bar->last;
+}
+
+u64 gpudio_pci_bus_address(struct pci_dev *pdev, u32 index)
+{
+	return pci_bus_address(pdev, index);
 }
 
 int gpudio_pci_p2pdma_allowed(struct pci_dev *provider, struct pci_dev *client)
@@ -107,28 +114,53 @@ void gpudio_pci_unlock(struct pci_dev *pdev)
 
 bool gpudio_pci_has_driver(struct pci_dev *pdev)
 {
-	return pdev->dev.driver;
+	return READ_ONCE(pdev->dev.driver);
 }
 
-bool gpudio_pci_driver_manages_dma(struct pci_dev *pdev)
+struct proxy {
+	struct pci_dev pdev;
+	/* Keeps the bus in being. */
+	struct pci_dev *original;
+};
+
+static void release_proxy(struct device *dev)
 {
-	if (!pdev->driver)
-		return false;
-#ifdef HAVE_DRIVER_MANAGED_DMA
-	return pdev->driver->driver_managed_dma;
-#else
-	/* The drivers under which vfio may replace the domain of the device's IOMMU group. */
-	return strstr(pdev->driver->name, "vfio") || !strcmp(pdev->driver->name, "pci-stub");
-#endif
+	struct proxy *proxy = container_of(to_pci_dev(dev), struct proxy, pdev);
+
+	pci_dev_put(proxy->original);
+	kfree(proxy);
 }
 
-u64 gpudio_pci_dma_to_phys(struct pci_dev *pdev, u64 address)
+/*
+ * The device is never added, so no driver, IOMMU or sysfs folder knows it. It has what an exporter
+ * looks at: a place in the hierarchy, and the fields of the DMA API.
+ */
+struct pci_dev *gpudio_pci_proxy(struct pci_dev *original)
 {
-	struct iommu_domain *domain = iommu_get_domain_for_dev(&pdev->dev);
+	struct proxy *proxy = kzalloc(sizeof(*proxy), GFP_KERNEL);
+	struct pci_dev *pdev;
 
-	if (!domain || !iommu_is_dma_domain(domain))
-		return address;
-	return iommu_iova_to_phys(domain, address);
+	if (!proxy)
+		return NULL;
+	proxy->original = pci_dev_get(original);
+	pdev = &proxy->pdev;
+	/* That of a virtual function may be a bus without a bridge. */
+	pdev->bus = pci_physfn(original)->bus;
+	pdev->devfn = pci_physfn(original)->devfn;
+	pdev->sysdata = original->sysdata;
+	pdev->dma_mask = DMA_BIT_MASK(64);
+	pdev->dma_parms.max_segment_size = SZ_1G;
+	pdev->dma_parms.segment_boundary_mask = ULONG_MAX;
+	device_initialize(&pdev->dev);
+	pdev->dev.release = release_proxy;
+	pdev->dev.bus = &pci_bus_type;
+	pdev->dev.dma_mask = &pdev->dma_mask;
+	pdev->dev.dma_parms = &pdev->dma_parms;
+	if (dev_set_name(&pdev->dev, KBUILD_MODNAME "-%s", pci_name(original))) {
+		pci_dev_put(pdev);
+		return NULL;
+	}
+	return pdev;
 }
 
 /*
@@ -184,12 +216,24 @@ static int add_pages_of_bar(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 
 int gpudio_pci_add_pages(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 {
+	u64 start;
+	int error;
+
 	if (bar >= PCI_STD_NUM_BARS || !size || offset > pci_resource_len(pdev, bar) ||
 	    size > pci_resource_len(pdev, bar) - offset)
 		return -EINVAL;
-	if (!is_in_direct_map(pci_resource_start(pdev, bar) + offset + size - 1))
+	start = pci_resource_start(pdev, bar) + offset;
+	if (!is_in_direct_map(start + size - 1))
 		return -ERANGE;
-	return add_pages_of_bar(pdev, bar, offset, size);
+	error = add_pages_of_bar(pdev, bar, offset, size);
+	/*
+	 * The pagemap has reserved one cache type for the range in the PAT's books, which every later
+	 * mapping would get: slow for memory, or wrong for a doorbell. The CPU never touches these
+	 * pages, so drop that entry. Despite its name, this call frees an entry of any type.
+	 */
+	if (!error)
+		arch_io_free_memtype_wc(start, size);
+	return error;
 }
 
 struct dev_pagemap *gpudio_pagemap_get(u64 physical)
@@ -206,7 +250,9 @@ void gpudio_pagemap_put(struct dev_pagemap *map)
 	put_dev_pagemap(map);
 }
 
-u64 gpudio_pagemap_peer_end(struct dev_pagemap *map)
+bool gpudio_pagemap_peer_range(struct dev_pagemap *map, u64 *first, u64 *last)
 {
-	return map->type == MEMORY_DEVICE_PCI_P2PDMA && map->nr_range == 1 ? map->range.end + 1 : 0;
+	*first = map->range.start;
+	*last = map->range.end;
+	return map->type == MEMORY_DEVICE_PCI_P2PDMA && map->nr_range == 1;
 }

@@ -19,10 +19,6 @@ void *probe = rw_verify_area;
 #include <linux/dma-resv.h>
 int probe = DMA_RESV_USAGE_KERNEL;
 
-#elif defined(PROBE_DRIVER_MANAGED_DMA) /* 5.19 */
-#include <linux/pci.h>
-bool probe(struct pci_driver *driver) { return driver->driver_managed_dma; }
-
 #elif defined(PROBE_P2PDMA_IN_DMA_API) /* 6.0 */
 #include <linux/dma-mapping.h>
 void *probe = dma_pci_p2pdma_supported;

@@ -40,12 +40,33 @@ enum gpudio_constant {
 	GPUDIO_ERESTARTSYS = 512,
 	GPUDIO_ERESTARTNOINTR = 513,
 	GPUDIO_ERESTARTNOHAND = 514,
+	GPUDIO_ENOTSUPP = 524,
 	GPUDIO_EIOCBQUEUED = 529,
 	GPUDIO_IOPRIO_CLASS_SHIFT = 13,
 	GPUDIO_IOPRIO_DEFAULT = 2 << GPUDIO_IOPRIO_CLASS_SHIFT | 4,
 	GPUDIO_IOPRIO_HINT_SHIFT = 3,
 	GPUDIO_IOPRIO_HINT_MASK = 1023,
 };
+
+/* module.c: the module's parameters */
+
+enum gpudio_limit {
+	GPUDIO_LIMIT_REGIONS,
+	GPUDIO_LIMIT_REGISTERED_BYTES,
+	GPUDIO_LIMIT_REQUESTS,
+	GPUDIO_LIMIT_PAGES_BYTES,
+	GPUDIO_LIMITS,
+};
+
+__u64 gpudio_limit_get(enum gpudio_limit limit);
+void gpudio_limit_set(enum gpudio_limit limit, __u64 value);
+
+/* trace.c: the tracepoints */
+
+void gpudio_trace_submit(const struct gpudio_request *request, const struct gpudio_pci_address *gpu,
+			 __u32 volume, __u64 bytes);
+void gpudio_trace_complete(const struct gpudio_completion *completion, __u64 time_ns);
+void gpudio_trace_refuse(const char *call, const char *reason);
 
 /* task.c: the calling task and its memory */
 
@@ -72,6 +93,7 @@ __u64 gpudio_counters_sum(struct gpudio_counters *counters, size_t index);
 /* task.c: work and waiting. Queueing, completing and waking work in any context. */
 
 struct gpudio_work { __u64 room[24]; };
+struct gpudio_ticker { __u64 room[48]; };
 struct gpudio_done { __u64 room[20]; };
 struct gpudio_waiters { __u64 room[24]; };
 
@@ -81,6 +103,9 @@ void gpudio_workqueue_destroy(struct workqueue_struct *queue);
 void gpudio_work_init(struct gpudio_work *work, void (*run)(struct gpudio_work *));
 /* False if it was queued already. */
 bool gpudio_work_queue(struct workqueue_struct *queue, struct gpudio_work *work);
+/* Calls `tick` in a task about once a second. Stopping waits for a call that has begun. */
+void gpudio_ticker_start(struct gpudio_ticker *ticker, void (*tick)(struct gpudio_ticker *));
+void gpudio_ticker_stop(struct gpudio_ticker *ticker);
 void gpudio_done_init(struct gpudio_done *done);
 void gpudio_done_complete_all(struct gpudio_done *done);
 void gpudio_done_wait_io(struct gpudio_done *done);
@@ -99,10 +124,14 @@ struct gpudio_node {
 	int (*ioctl)(void *state, __u32 command, __u64 argument);
 	/* Returns whether the file is readable. */
 	bool (*poll)(void *state, struct file *file, struct poll_table_struct *table);
+	/* Writes the lines for /proc/PID/fdinfo, and returns their length. */
+	size_t (*describe)(void *state, char *buffer, size_t size);
 } __no_randomize_layout;
 
 int gpudio_node_register(const struct gpudio_node *node, const char *name);
 void gpudio_node_deregister(void);
+/* Sends a change uevent with this null-terminated list of variables, if the node is registered. */
+void gpudio_node_uevent(const char *const *variables);
 
 /* sysfs.c: our own folders and files */
 
@@ -232,7 +261,7 @@ struct gpudio_dma_facts {
 };
 
 struct gpudio_bar {
-	__u64 first, last, bus_address;
+	__u64 first, last;
 };
 
 struct pci_dev *gpudio_pci_find(__u32 domain, __u8 bus, __u8 devfn);
@@ -240,32 +269,31 @@ struct pci_dev *gpudio_pci_on_same_bus(struct pci_dev *pdev, __u8 devfn);
 struct pci_dev *gpudio_pci_upstream_bridge(struct pci_dev *pdev);
 void gpudio_pci_put(struct pci_dev *pdev);
 bool gpudio_pci_is_registered(struct pci_dev *pdev);
+/* The answer lasts only under the device's lock. */
+bool gpudio_pci_has_driver(struct pci_dev *pdev);
 void gpudio_pci_facts(struct pci_dev *pdev, struct gpudio_pci_facts *facts);
 void gpudio_pci_dma_facts(struct pci_dev *pdev, struct gpudio_dma_facts *facts);
 /* False unless `index` is that of an assigned memory BAR. */
 bool gpudio_pci_bar(struct pci_dev *pdev, __u32 index, struct gpudio_bar *bar);
+/* Where that BAR starts for a peer behind the same switch. */
+__u64 gpudio_pci_bus_address(struct pci_dev *pdev, __u32 index);
 /* 1 if the kernel lets `client` do DMA to `provider`, 0 if not, -EOPNOTSUPP without P2PDMA. */
 int gpudio_pci_p2pdma_allowed(struct pci_dev *provider, struct pci_dev *client);
 /* 0 unless the processor is AMD's. */
 __u32 gpudio_amd_cpu_family(void);
 bool gpudio_pci_trylock(struct pci_dev *pdev);
 void gpudio_pci_unlock(struct pci_dev *pdev);
-
-/* pci.c: these need the device's lock */
-
-bool gpudio_pci_has_driver(struct pci_dev *pdev);
-bool gpudio_pci_driver_manages_dma(struct pci_dev *pdev);
-/* Needs a driver that does not manage DMA. 0 if nothing is mapped at `address`. */
-__u64 gpudio_pci_dma_to_phys(struct pci_dev *pdev, __u64 address);
-/* Needs a driver. The pages last until that unbinds. */
+/* Needs the device's lock and a driver. The pages last until that unbinds. */
 int gpudio_pci_add_pages(struct pci_dev *pdev, __u32 bar, __u64 offset, __u64 size);
+/* A function that sits where `pdev` does, and whose DMA addresses are physical ones. See pci.rs. */
+struct pci_dev *gpudio_pci_proxy(struct pci_dev *pdev);
 
 /* pci.c: pagemaps */
 
 struct dev_pagemap *gpudio_pagemap_get(__u64 physical);
 void gpudio_pagemap_put(struct dev_pagemap *map);
-/* The address after its last byte, or 0 unless it is one range for peer-to-peer DMA. */
-__u64 gpudio_pagemap_peer_end(struct dev_pagemap *map);
+/* False unless it is one range for peer-to-peer DMA. */
+bool gpudio_pagemap_peer_range(struct dev_pagemap *map, __u64 *first, __u64 *last);
 
 /* dmabuf.c. Getting, attaching and mapping return an error pointer on failure. */
 
@@ -305,7 +333,7 @@ void gpudio_mutex_init(struct gpudio_mutex *mutex, const char *name,
 		       struct gpudio_lock_class *lock_class);
 void gpudio_mutex_lock(struct gpudio_mutex *mutex);
 void gpudio_mutex_unlock(struct gpudio_mutex *mutex);
-void gpudio_log_info(const char *text, int len);
+void gpudio_log(bool warning, const char *text, int len);
 /* Logs the text and calls BUG(). */
 void gpudio_bug(const char *text, int len);
 

@@ -17,6 +17,7 @@
 
 static_assert(GPUDIO_ERESTARTSYS == ERESTARTSYS && GPUDIO_ERESTARTNOINTR == ERESTARTNOINTR);
 static_assert(GPUDIO_ERESTARTNOHAND == ERESTARTNOHAND && GPUDIO_EIOCBQUEUED == EIOCBQUEUED);
+static_assert(GPUDIO_ENOTSUPP == ENOTSUPP);
 static_assert(GPUDIO_IOPRIO_CLASS_SHIFT == IOPRIO_CLASS_SHIFT);
 static_assert(GPUDIO_IOPRIO_DEFAULT == (IOPRIO_CLASS_BE << IOPRIO_CLASS_SHIFT | IOPRIO_BE_NORM));
 /* Before 6.5 a hint's bits have no name, and the block layer only compares them. */
@@ -116,7 +117,13 @@ struct work {
 	void (*run)(struct gpudio_work *work);
 };
 
+struct ticker {
+	struct delayed_work work;
+	void (*tick)(struct gpudio_ticker *ticker);
+};
+
 FITS(struct work, struct gpudio_work);
+FITS(struct ticker, struct gpudio_ticker);
 FITS(struct completion, struct gpudio_done);
 FITS(struct wait_queue_head, struct gpudio_waiters);
 
@@ -153,6 +160,33 @@ void gpudio_work_init(struct gpudio_work *room, void (*run)(struct gpudio_work *
 bool gpudio_work_queue(struct workqueue_struct *queue, struct gpudio_work *room)
 {
 	return queue_work(queue, &((struct work *)room)->work);
+}
+
+static void schedule_tick(struct ticker *ticker)
+{
+	queue_delayed_work(system_power_efficient_wq, &ticker->work, round_jiffies_relative(HZ));
+}
+
+static void run_tick(struct work_struct *raw)
+{
+	struct ticker *ticker = container_of(to_delayed_work(raw), struct ticker, work);
+
+	ticker->tick((struct gpudio_ticker *)ticker);
+	schedule_tick(ticker);
+}
+
+void gpudio_ticker_start(struct gpudio_ticker *room, void (*tick)(struct gpudio_ticker *))
+{
+	struct ticker *ticker = (struct ticker *)room;
+
+	INIT_DELAYED_WORK(&ticker->work, run_tick);
+	ticker->tick = tick;
+	schedule_tick(ticker);
+}
+
+void gpudio_ticker_stop(struct gpudio_ticker *room)
+{
+	cancel_delayed_work_sync(&((struct ticker *)room)->work);
 }
 
 void gpudio_done_init(struct gpudio_done *done)

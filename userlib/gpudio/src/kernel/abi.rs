@@ -68,6 +68,8 @@ pub const GPUDIO_REFUSAL_REGION_LIMIT: gpudio_refusal = 48;
 pub const GPUDIO_REFUSAL_BYTES_LIMIT: gpudio_refusal = 49;
 pub const GPUDIO_REFUSAL_REQUEST_LIMIT: gpudio_refusal = 50;
 pub const GPUDIO_REFUSAL_PROOF_FAILED: gpudio_refusal = 51;
+pub const GPUDIO_REFUSAL_MISSING_DEVICE: gpudio_refusal = 52;
+pub const GPUDIO_REFUSAL_EXPORTER_TOPOLOGY: gpudio_refusal = 53;
 pub type gpudio_refusal = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

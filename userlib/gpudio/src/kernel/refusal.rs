@@ -179,11 +179,11 @@ refusals! {
         "the kernel cannot give this BAR page structures",
         "have the firmware place the BAR lower, or boot with nokaslr";
     WriteCombined = GPUDIO_REFUSAL_WRITE_COMBINED, "write_combined",
-        "parts of the BAR are already mapped write-combined and others not",
-        "none is safe yet: this memory goes by a host route";
+        "the buffer shares 2 MiB of the BAR with mappings of different cache types",
+        "use buffers of 2 MiB or more, which get a part of the BAR to themselves";
     ForeignPages = GPUDIO_REFUSAL_FOREIGN_PAGES, "foreign_pages",
-        "another driver has given the BAR pages that cannot be used for peer-to-peer DMA",
-        "turn off that driver's own mapping of the BAR";
+        "the GPU's driver gives the BAR pages itself, and has none for peer-to-peer DMA now",
+        "keep the CUDA context that owns the memory alive";
     NoGpuDriver = GPUDIO_REFUSAL_NO_GPU_DRIVER, "no_gpu_driver",
         "no driver is bound to the GPU",
         "bind the GPU's driver";
@@ -211,6 +211,12 @@ refusals! {
     ProofFailed = GPUDIO_REFUSAL_PROOF_FAILED, "proof_failed",
         "in the proof, data sent peer to peer between this GPU and volume did not arrive",
         "boot with iommu=pt or turn off ACS redirection, then run `sudo gpudio enable PATH` again";
+    MissingDevice = GPUDIO_REFUSAL_MISSING_DEVICE, "missing_device",
+        "a drive of the volume has been removed",
+        "replace it, or drop it from a mirror with `sudo mdadm ARRAY --fail detached --remove detached`; then run `sudo gpudio enable PATH`";
+    ExporterTopology = GPUDIO_REFUSAL_EXPORTER_TOPOLOGY, "exporter_topology",
+        "the GPU's driver allows no peer-to-peer DMA through this chipset",
+        "put the GPU and the disks behind one PCIe switch";
 }
 
 impl fmt::Display for Refusal {
