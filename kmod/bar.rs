@@ -30,6 +30,16 @@ const PIECE: u64 = 64 << 20;
 const LOCK_ATTEMPTS: u32 = 20;
 const LOCK_PAUSE_MS: u32 = 5;
 
+/// The link in sysfs to a driver that has been seen to give the BAR a pagemap of its own.
+#[derive(Default)]
+pub(crate) struct ForeignDriver(Option<Entry>);
+
+impl ForeignDriver {
+    fn is_bound(&self) -> bool {
+        self.0.as_ref().is_some_and(Entry::is_linked)
+    }
+}
+
 pub(crate) fn largest(device: &Device) -> u64 {
     device.bars().map(|bar| bar.size()).max().unwrap_or(0)
 }
@@ -53,22 +63,29 @@ pub(crate) fn resolve(
     dma_ranges: impl Iterator<Item = Range<u64>>,
     part: Range<u64>,
 ) -> Result<Pages, Failure> {
-    let mut foreign_binding = gpu.foreign_binding.lock();
+    let mut foreign_driver = gpu.bar_lock.lock();
     let locked = lock(&gpu.device)?;
-    if !gpu.device.has_driver() {
-        return Err(Refusal::NoGpuDriver.into());
-    }
+    let driver_link = gpu
+        .address
+        .driver_link()
+        .filter(|_| gpu.device.has_driver());
+    let pages = Pages::new(driver_link.ok_or(Refusal::NoGpuDriver)?);
+    // An exporter may give the proxy physical or bus addresses, and does not say which.
     let mut bars = KVec::new();
-    for bar in gpu.device.bars() {
+    for bar in gpu
+        .device
+        .bars()
+        .filter(|bar| gpu.device.has_same_bus_address(bar))
+    {
         bars.push(bar, gfp()?)?;
     }
     let mut resolver = Resolver {
         gpu,
         locked,
         bars: &bars,
-        foreign_binding: &mut foreign_binding,
+        foreign_driver: &mut foreign_driver,
         pages_bytes: None,
-        pages: Pages::default(),
+        pages,
     };
 
     let mut offset = 0u64;
@@ -100,47 +117,36 @@ struct Resolver<'a> {
     gpu: &'a Gpu,
     locked: Locked<'a>,
     bars: &'a [Bar],
-    foreign_binding: &'a mut Option<Entry>,
+    foreign_driver: &'a mut ForeignDriver,
     /// Counted when first needed, since that walks the BARs.
     pages_bytes: Option<u64>,
     pages: Pages,
 }
 
-impl<'a> Resolver<'a> {
-    fn append(&mut self, mut dma: Range<u64>) -> Result<(), Failure> {
-        while !dma.is_empty() {
+impl Resolver<'_> {
+    fn append(&mut self, mut physical: Range<u64>) -> Result<(), Failure> {
+        while !physical.is_empty() {
             task::breathe()?;
-            let (bar, start) = self.locate(dma.start).ok_or(Refusal::OutsideBar)?;
+            let start = physical.start;
+            let bar = self.bars.iter().find(|bar| bar.physical.contains(&start));
+            let bar = bar
+                .filter(|_| start % PAGE == 0)
+                .ok_or(Refusal::OutsideBar)?;
             let map = match PageMap::at(start) {
                 Some(map) => map,
                 None => self.add_pages(bar, start)?,
             };
             let covered = map.peer_range().ok_or(Refusal::ForeignPages)?;
-            // Ours are pieces. One that is a whole small BAR is ours too, and loses nothing by this.
-            let is_foreign = covered == bar.physical || covered.end - covered.start > PIECE;
-            if is_foreign && self.pages.len() == 0 {
-                *self.foreign_binding = self.gpu.address.binding();
+            // The module adds no pagemap that large.
+            let is_foreign = covered.end - covered.start > PIECE;
+            if is_foreign && !self.foreign_driver.is_bound() {
+                self.foreign_driver.0 = self.gpu.address.driver_link();
             }
-            let len = (dma.end - dma.start).min(covered.end.min(bar.physical.end) - start);
+            physical.start = physical.end.min(covered.end).min(bar.physical.end);
             let held = (!is_foreign).then_some(map);
-            self.pages.append(start..start + len, held)?;
-            dma.start += len;
+            self.pages.append(start..physical.start, held)?;
         }
         Ok(())
-    }
-
-    /// The BAR and the physical address that a DMA address of the GPU's proxy stands for.
-    fn locate(&self, dma: u64) -> Option<(&'a Bar, u64)> {
-        if dma % PAGE != 0 {
-            return None;
-        }
-        if let Some(bar) = self.bars.iter().find(|bar| bar.physical.contains(&dma)) {
-            return Some((bar, dma));
-        }
-        self.bars.iter().find_map(|bar| {
-            let offset = dma.checked_sub(self.gpu.device.bus_start(bar))?;
-            (offset < bar.size()).then(|| (bar, bar.physical.start + offset))
-        })
     }
 
     /// Gives `address` pages, and as much around it as its piece has free.
@@ -149,7 +155,7 @@ impl<'a> Resolver<'a> {
             return Err(Refusal::BarUnmappable.into());
         }
         // That driver will add its pagemap again, and an overlap would damage both.
-        if self.foreign_binding.is_some() && *self.foreign_binding == self.gpu.address.binding() {
+        if self.foreign_driver.is_bound() {
             return Err(Refusal::ForeignPages.into());
         }
         let device = &self.gpu.device;

@@ -12,7 +12,7 @@
 //!
 //! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, so no
 //!    read-only file takes them.
-//! 2. `Gpu::foreign_binding`, then the GPU's device lock, which is only ever tried.
+//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only ever tried.
 //!
 //! Every other lock of ours is a leaf. None is held while touching user memory, calling a file
 //! system or an exporter, or waiting for I/O, and the exporter's callback takes none.

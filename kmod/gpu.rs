@@ -14,9 +14,9 @@ use crate::stats::{Traffic, Verdicts};
 use crate::sys::block::{DeviceNumber, Disk};
 use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
+use crate::sys::pci;
 use crate::sys::sysfs::{Attribute, Files, Folder};
 use crate::sys::wait::{try_mutex, Mutex};
-use crate::sys::{kernfs, pci};
 use crate::volume::Volume;
 
 /// We use the upper half of the 1024 priority hints; the kernel defines only the first few.
@@ -25,6 +25,12 @@ const FIRST_HINT: u32 = 512;
 struct Recorded {
     pair: Arc<Pair>,
     _file: Attribute,
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        self.pair.withdraw();
+    }
 }
 
 pub(crate) struct Gpu {
@@ -36,9 +42,8 @@ pub(crate) struct Gpu {
     pub(crate) priority_hint: u32,
     pub(crate) traffic: Traffic,
     pub(crate) registered_bytes: Atomic<u64>,
-    /// The binding of a driver that has been seen to give the BAR pages of its own. Registrations
-    /// queue at this lock, instead of failing to get the device's.
-    pub(crate) foreign_binding: Mutex<Option<kernfs::Entry>>,
+    /// Lets registrations queue here instead of failing to get the device lock.
+    pub(crate) bar_lock: Mutex<bar::ForeignDriver>,
     pairs: Mutex<KVec<Recorded>>,
 }
 
@@ -78,13 +83,6 @@ impl Gpu {
         found.map(|recorded| recorded.pair.clone())
     }
 
-    /// Reports each lapse that no one has noticed yet.
-    fn find_lapses(&self) {
-        for recorded in self.pairs.lock().iter() {
-            recorded.pair.has_lapsed();
-        }
-    }
-
     fn is_enabled(&self) -> bool {
         let pairs = self.pairs.lock();
         pairs
@@ -110,7 +108,7 @@ impl Entry {
             priority_hint: FIRST_HINT + all.added.fetch_add(1, Relaxed) % FIRST_HINT,
             traffic: Traffic::new()?,
             registered_bytes: Atomic::new(0),
-            foreign_binding: try_mutex!(None),
+            bar_lock: try_mutex!(bar::ForeignDriver::default()),
             pairs: try_mutex!(KVec::new()),
         };
         let gpu = Arc::new(gpu, gfp()?)?;
@@ -141,7 +139,6 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.gpu.find_lapses();
         self.gpu.pairs.lock().clear();
     }
 }
@@ -170,9 +167,12 @@ impl Gpus {
         present.map(|entry| entry.gpu.clone())
     }
 
+    /// Reports each lapse that no one has noticed yet.
     pub(crate) fn find_lapses(&self) {
         for entry in self.entries.lock().iter() {
-            entry.gpu.find_lapses();
+            for recorded in entry.gpu.pairs.lock().iter() {
+                recorded.pair.has_lapsed();
+            }
         }
     }
 
@@ -194,8 +194,6 @@ impl Gpus {
         let entry = self.entry(&mut entries, address, device)?;
         let pair = pair.listed(entry.gpu.device.clone(), entry.events.clone());
         let pair = Arc::new(pair, gfp()?)?;
-        // The verdict that this one replaces may have lapsed unnoticed.
-        entry.gpu.find_lapses();
         let mut pairs = entry.gpu.pairs.lock();
         pairs.reserve(1, gfp()?)?;
         // A disk that has gone may have left its number or its name to this one.
@@ -215,8 +213,8 @@ impl Gpus {
         let index = pairs
             .iter()
             .position(|it| it.pair.volume().number() == number);
-        let removed = pairs.remove(index.ok_or(ENOENT)?)?;
-        entry.events.disabled(removed.pair.volume().name());
+        let pair = pairs.remove(index.ok_or(ENOENT)?)?.pair.clone();
+        entry.events.disabled(pair.volume().name());
         Ok(())
     }
 

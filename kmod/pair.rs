@@ -93,6 +93,8 @@ impl Lapse {
 struct Listing {
     gpu: Arc<pci::Device>,
     events: Events,
+    /// Not 0 once it has left the list. Requests at the disk may still hold it.
+    withdrawn: Atomic<u32>,
 }
 
 pub(crate) struct Pair {
@@ -142,7 +144,11 @@ impl Pair {
 
     /// Makes it a pair for root's list, whose lapse is reported.
     pub(crate) fn listed(self, gpu: Arc<pci::Device>, events: Events) -> Self {
-        let listing = Some(Listing { gpu, events });
+        let listing = Some(Listing {
+            gpu,
+            events,
+            withdrawn: Atomic::new(0),
+        });
         Self { listing, ..self }
     }
 
@@ -152,6 +158,14 @@ impl Pair {
             (Some(listing), Ok(())) => listing.events.granted(self.volume.name(), self.terms),
             (Some(listing), Err(_)) => listing.events.failed(self.volume.name()),
             (None, _) => {}
+        }
+    }
+
+    /// Reports a lapse that has happened already, and no later one.
+    pub(crate) fn withdraw(&self) {
+        self.has_lapsed();
+        if let Some(listing) = &self.listing {
+            listing.withdrawn.store(1, Relaxed);
         }
     }
 
@@ -175,6 +189,7 @@ impl Pair {
     }
 
     /// Whether the volume has changed since the verdict, or the GPU has gone. Once true, always true.
+    /// The first caller to find so reports it.
     pub(crate) fn has_lapsed(&self) -> bool {
         self.lapse().is_some()
     }
@@ -203,7 +218,9 @@ impl Pair {
 
     #[cold]
     fn report(&self, lapse: Lapse) {
-        let Some(Listing { events, .. }) = &self.listing else {
+        let listing = self.listing.as_ref();
+        let Some(Listing { events, .. }) = listing.filter(|it| it.withdrawn.load(Relaxed) == 0)
+        else {
             return;
         };
         let (subject, verb) = match lapse {

@@ -24,9 +24,7 @@ pub(crate) fn check(controller: &Device, gpu: &Device) -> Result<(), Refusal> {
     let dma = controller.dma_facts();
     let routed = gpu.allows_dma_from(controller).unwrap_or_else(|| {
         // A switch routes by bus address, which the DMA API gives out here only by coincidence.
-        let same_addresses = gpu
-            .bars()
-            .all(|bar| gpu.bus_start(&bar) == bar.physical.start);
+        let same_addresses = gpu.bars().all(|bar| gpu.has_same_bus_address(&bar));
         (!dma.translated && same_addresses && switch_connects(controller, gpu))
             || host_bridges_connect(controller, gpu)
     });

@@ -88,6 +88,7 @@ struct Flight<M, L> {
     listener: Option<L>,
     segments: KVVec<bindings::gpudio_segment>,
     pieces: KVVec<Piece>,
+    /// Before `dio`, whose drop may wait for the locks of the driver that waits for these.
     _borrowed: Borrowed,
     dio: Dio<M>,
 }

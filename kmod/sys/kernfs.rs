@@ -56,6 +56,12 @@ impl Entry {
         NonNull::new(unsafe { bindings::gpudio_kernfs_link_target(link.as_raw()) }).map(Self)
     }
 
+    /// False once it has been removed.
+    pub(crate) fn is_linked(&self) -> bool {
+        // SAFETY: we hold the node.
+        unsafe { bindings::gpudio_kernfs_is_linked(self.as_raw()) }
+    }
+
     /// A number that grows whenever an entry of this folder comes or goes.
     pub(crate) fn revision(&self) -> u64 {
         // SAFETY: we hold the node.

@@ -9,6 +9,7 @@ use kernel::prelude::*;
 
 use super::bindings;
 use super::fault::gfp;
+use super::kernfs::Entry;
 
 /// The page structures of a range of device memory. Holding it delays their removal, and so the
 /// unbinding of the device's driver.
@@ -53,7 +54,7 @@ impl Drop for PageMap {
     }
 }
 
-/// Contiguous memory within one pagemap.
+/// Contiguous memory.
 struct Run {
     offset: u64,
     physical: Range<u64>,
@@ -80,10 +81,12 @@ pub(super) struct Segment {
 pub(super) struct Borrowed(KVec<PageMap>);
 
 impl Borrowed {
-    /// `ENODEV` if the owner has removed the pages.
-    fn cover(&mut self, physical: &Range<u64>) -> Result<&PageMap> {
+    /// `ENODEV` if the driver has removed the pages, or has been unbound.
+    fn cover(&mut self, physical: &Range<u64>, driver_link: &Entry) -> Result<&PageMap> {
         if !self.0.last().is_some_and(|map| map.covers(physical)) {
             let map = PageMap::at(physical.start).filter(|map| map.covers(physical));
+            // Looked at second: a pagemap that is held cannot be replaced by a later driver's.
+            let map = map.filter(|_| driver_link.is_linked());
             self.0.push(map.ok_or(ENODEV)?, gfp()?)?;
         }
         self.0.last().ok_or(ENODEV)
@@ -95,12 +98,20 @@ impl Borrowed {
 /// # Invariants
 ///
 /// The runs follow one another from offset 0, and one that has a map lies within its `peer_range`.
-#[derive(Default)]
-pub(crate) struct Pages(KVVec<Run>);
+pub(crate) struct Pages {
+    runs: KVVec<Run>,
+    /// The link in sysfs to the driver that gave out the memory.
+    driver_link: Entry,
+}
 
 impl Pages {
+    pub(crate) fn new(driver_link: Entry) -> Self {
+        let runs = KVVec::new();
+        Self { runs, driver_link }
+    }
+
     pub(crate) fn len(&self) -> u64 {
-        self.0.last().map_or(0, Run::end)
+        self.runs.last().map_or(0, Run::end)
     }
 
     /// Adds a range that lies within `map`, which is then held as long as the buffer is. Without a
@@ -110,11 +121,11 @@ impl Pages {
             return Err(EINVAL);
         }
         let offset = self.len();
-        match self.0.last_mut() {
+        match self.runs.last_mut() {
             Some(last) if last.map == map && last.physical.end == physical.start => {
                 last.physical.end = physical.end;
             }
-            _ => self.0.push(
+            _ => self.runs.push(
                 Run {
                     offset,
                     physical,
@@ -133,16 +144,16 @@ impl Pages {
         part: Range<u64>,
         borrowed: &'a mut Borrowed,
     ) -> impl ExactSizeIterator<Item = Result<Segment>> + 'a {
-        let first = self.0.partition_point(|run| run.end() <= part.start);
-        let end = self.0.partition_point(|run| run.offset < part.end);
-        let runs = self.0.get(first..end).filter(|_| !part.is_empty());
+        let first = self.runs.partition_point(|run| run.end() <= part.start);
+        let end = self.runs.partition_point(|run| run.offset < part.end);
+        let runs = self.runs.get(first..end).filter(|_| !part.is_empty());
         runs.unwrap_or(&[]).iter().map(move |run| {
             let start = run.offset.max(part.start);
             let len = run.end().min(part.end) - start;
             let physical = run.physical.start + (start - run.offset);
             let map = match &run.map {
                 Some(map) => map,
-                None => borrowed.cover(&(physical..physical + len))?,
+                None => borrowed.cover(&(physical..physical + len), &self.driver_link)?,
             };
             let mut raw = Default::default();
             // SAFETY: `raw` is writable, and `map` has pages for the range.

@@ -52,7 +52,7 @@ impl Address {
     }
 
     /// The link to the function's driver in sysfs. It is a new one each time that a driver binds.
-    pub(crate) fn binding(self) -> Option<Entry> {
+    pub(crate) fn driver_link(self) -> Option<Entry> {
         let folder = Entry::at(&["bus", "pci", "devices"])?.follow(self)?;
         folder.child("driver")
     }
@@ -171,10 +171,10 @@ impl Device {
         })
     }
 
-    /// Where a BAR of this device starts for a peer behind the same switch.
-    pub(crate) fn bus_start(&self, bar: &Bar) -> u64 {
+    /// Whether a peer behind the same switch finds a BAR of this device where the CPU does.
+    pub(crate) fn has_same_bus_address(&self, bar: &Bar) -> bool {
         // SAFETY: we hold the device and so its bus, and a `Bar`'s index is in range.
-        unsafe { bindings::gpudio_pci_bus_address(self.as_raw(), bar.index) }
+        unsafe { bindings::gpudio_pci_bus_address(self.as_raw(), bar.index) == bar.physical.start }
     }
 
     /// Whether the kernel lets `client` do DMA to this device's memory. `None` if it has no

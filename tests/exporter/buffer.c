@@ -1,70 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * A driver for the lab's emulated GPU that exports its memory as NVIDIA's open driver does, and as
- * vfio-pci does not: mapped with dma_map_resource() in runs of 64 KiB, so that the importer sees
- * scattered IOVAs; with no pin operation; and never revoked. With revocable=1 it stands in for
- * vfio-pci instead, on kernels whose vfio exports nothing. For tests only.
- */
+/* The dma-bufs: who may attach, how they are mapped, and which error says what, for each series. */
 #include <linux/dma-buf.h>
 #include <linux/dma-mapping.h>
 #include <linux/dma-resv.h>
-#include <linux/memremap.h>
-#include <linux/miscdevice.h>
 #include <linux/module.h>
-#include <linux/pci-p2pdma.h>
-#include <linux/pci.h>
-#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
-#include <linux/version.h>
 #include <linux/wait_bit.h>
 
-#include "lab_exporter.h"
+#include "gpu.h"
 
-#define BAR 2
-#define RUN SZ_64K
-
-/* The lab has only Debian's kernels, whose version numbers tell the truth. */
-#if LINUX_VERSION_CODE < KERNEL_VERSION(7, 1, 0)
+#if !LINUX_FROM(7, 1)
 #define dma_buf_invalidate_mappings dma_buf_move_notify
 #endif
 
-static bool revocable;
-module_param(revocable, bool, 0444);
-MODULE_PARM_DESC(revocable, "Revoke dma-bufs on request, and when the file that made them closes");
-
-static bool iomap_wc;
-module_param(iomap_wc, bool, 0444);
-MODULE_PARM_DESC(iomap_wc, "Map the BAR write-combined, as NVIDIA's driver does by default");
-
-static bool own_pagemap;
-module_param(own_pagemap, bool, 0444);
-MODULE_PARM_DESC(own_pagemap, "Give the whole BAR struct pages first, as nvidia-uvm may");
-
-static int limit_nvme_addresses(const char *text, const struct kernel_param *param)
-{
-	struct pci_dev *pdev = NULL;
-	u64 limit;
-	int error = kstrtou64(text, 0, &limit);
-
-	while (!error && (pdev = pci_get_class(PCI_CLASS_STORAGE_EXPRESS, pdev)))
-		pdev->dev.bus_dma_limit = limit;
-	return error;
-}
-module_param_call(nvme_dma_limit, limit_nvme_addresses, NULL, NULL, 0200);
-MODULE_PARM_DESC(nvme_dma_limit, "The highest DMA address of every NVMe controller, or 0 for any");
-
-static DEFINE_IDA(numbers);
-
-struct gpu {
-	struct miscdevice node;
-	struct pci_dev *pdev;
-	/* Open files, and dma-bufs that cannot be revoked. Unbinding waits for them. */
-	atomic_t users;
-	atomic_t mappings;
-	int number;
-	char name[20];
-};
+/* From 580 on, NVIDIA's driver chooses among these by the chipset, or by an option. */
+static char *peers = "any";
+module_param(peers, charp, 0444);
+MODULE_PARM_DESC(peers, "Who may attach: any, none, or bridged: those that share a bridge with the GPU");
 
 struct buffer {
 	struct gpu *gpu;
@@ -86,18 +39,44 @@ struct buffer {
 static LIST_HEAD(owned);
 static DEFINE_MUTEX(owned_lock);
 
-static void gpu_put(struct gpu *gpu)
+static bool share_a_bridge(struct pci_dev *gpu, struct pci_dev *importer)
 {
-	if (atomic_dec_and_test(&gpu->users))
-		wake_up_var(&gpu->users);
+	while ((gpu = pci_upstream_bridge(gpu)))
+		for (struct pci_dev *above = importer; (above = pci_upstream_bridge(above));)
+			if (above == gpu)
+				return true;
+	return false;
 }
 
 static int buffer_attach(struct dma_buf *dmabuf, struct dma_buf_attachment *attachment)
 {
-	/* NVIDIA's exporter would treat it as one without looking. */
-	if (WARN(!dev_is_pci(attachment->dev), "the importer is not a PCI device\n"))
-		return -EINVAL;
-	return attachment->peer2peer ? 0 : -EOPNOTSUPP;
+	struct buffer *buffer = dmabuf->priv;
+	struct pci_dev *importer = to_pci_dev(attachment->dev);
+
+	if (!attachment->peer2peer)
+		return -EOPNOTSUPP;
+	if (revocable || series < 580)
+		return 0;
+	/* 580 to 595 would use it as a PCI function without looking. */
+	if (!dev_is_pci(attachment->dev))
+		return WARN(series < 615, "the importer is not a PCI device\n") ? -EINVAL : 0;
+	if (series >= 615 && is_gpu(importer))
+		return -ENOTSUPP;
+	if (!strcmp(peers, "bridged"))
+		return share_a_bridge(buffer->gpu->pdev, importer) ? 0 : -ENOTSUPP;
+	return strcmp(peers, "any") ? -ENOTSUPP : 0;
+}
+
+/* On Linux 7.3 the earlier series go round the DMA API. */
+static bool gives_bus_addresses(void)
+{
+	return !revocable && series < 615 && LINUX_FROM(7, 3);
+}
+
+/* The earlier series give no errno, and the dma-buf core then says ENOMEM. */
+static struct sg_table *map_failure(void)
+{
+	return series < 615 ? NULL : ERR_PTR(-EIO);
 }
 
 static void unmap_runs(struct dma_buf_attachment *attachment, struct sg_table *table,
@@ -112,7 +91,7 @@ static void unmap_runs(struct dma_buf_attachment *attachment, struct sg_table *t
 			dma_unmap_page(attachment->dev, sg_dma_address(run), sg_dma_len(run),
 				       direction);
 			__free_pages(sg_page(run), get_order(RUN));
-		} else {
+		} else if (!gives_bus_addresses()) {
 			dma_unmap_resource(attachment->dev, sg_dma_address(run), sg_dma_len(run),
 					   direction, DMA_ATTR_SKIP_CPU_SYNC);
 		}
@@ -144,6 +123,8 @@ static dma_addr_t map_run(struct dma_buf_attachment *attachment, struct scatterl
 	sg_set_page(run, NULL, length, 0);
 	if (buffer->outside)
 		return map_outside(attachment->dev, run, length, direction);
+	if (gives_bus_addresses())
+		return pci_bus_address(buffer->gpu->pdev, BAR) + offset;
 	return dma_map_resource(attachment->dev, pci_resource_start(buffer->gpu->pdev, BAR) + offset,
 				length, direction, DMA_ATTR_SKIP_CPU_SYNC);
 }
@@ -159,7 +140,7 @@ static struct sg_table *buffer_map(struct dma_buf_attachment *attachment,
 	if (buffer->revoked)
 		return ERR_PTR(-ENODEV);
 	if (buffer->bar_full)
-		return ERR_PTR(-ENOMEM);
+		return map_failure();
 	table = kzalloc(sizeof(*table), GFP_KERNEL);
 	if (!table || sg_alloc_table(table, buffer->runs, GFP_KERNEL)) {
 		kfree(table);
@@ -175,7 +156,7 @@ static struct sg_table *buffer_map(struct dma_buf_attachment *attachment,
 
 			if (dma_mapping_error(attachment->dev, address)) {
 				unmap_runs(attachment, table, direction);
-				return ERR_PTR(-ENOMEM);
+				return map_failure();
 			}
 			sg_dma_address(run) = address;
 			sg_dma_len(run) = length;
@@ -242,10 +223,8 @@ static const struct dma_buf_ops revocable_ops = {
 	.release = buffer_release,
 };
 
-enum revocation { RESTORE, REVOKE, REVOKE_FOR_GOOD };
-
 /* As vfio-pci does, it tells the importers and then waits until they have unmapped. */
-static void revoke_buffers(struct file *owner, enum revocation what)
+void revoke_buffers(struct file *owner, enum revocation what)
 {
 	struct buffer *buffer, *next;
 
@@ -292,12 +271,7 @@ static ssize_t buffer_fill(struct buffer *buffer, const struct lab_export *reque
 	return size;
 }
 
-static struct gpu *gpu_of(struct file *file)
-{
-	return container_of(file->private_data, struct gpu, node);
-}
-
-static long gpu_export(struct file *file, unsigned long argument)
+long buffer_export(struct file *file, unsigned long argument)
 {
 	DEFINE_DMA_BUF_EXPORT_INFO(info);
 	struct lab_export request;
@@ -342,132 +316,3 @@ static long gpu_export(struct file *file, unsigned long argument)
 		dma_buf_put(dmabuf);
 	return fd;
 }
-
-static long gpu_ioctl(struct file *file, unsigned int command, unsigned long argument)
-{
-	if (command == LAB_EXPORT)
-		return gpu_export(file, argument);
-	if (command != LAB_REVOKE || !revocable)
-		return -ENOTTY;
-	revoke_buffers(file, argument ? REVOKE : RESTORE);
-	return 0;
-}
-
-static int gpu_mmap(struct file *file, struct vm_area_struct *vma)
-{
-	struct pci_dev *pdev = gpu_of(file)->pdev;
-
-	vma->vm_page_prot = iomap_wc ? pgprot_writecombine(vma->vm_page_prot) :
-				       pgprot_noncached(vma->vm_page_prot);
-	return vm_iomap_memory(vma, pci_resource_start(pdev, BAR), pci_resource_len(pdev, BAR));
-}
-
-static int gpu_open(struct inode *inode, struct file *file)
-{
-	atomic_inc(&gpu_of(file)->users);
-	return 0;
-}
-
-static int gpu_release(struct inode *inode, struct file *file)
-{
-	revoke_buffers(file, REVOKE_FOR_GOOD);
-	gpu_put(gpu_of(file));
-	return 0;
-}
-
-static const struct file_operations gpu_fops = {
-	.owner = THIS_MODULE,
-	.open = gpu_open,
-	.release = gpu_release,
-	.mmap = gpu_mmap,
-	.unlocked_ioctl = gpu_ioctl,
-};
-
-/* /sys/class/misc/lab-gpuN/mappings: how many attachments are mapped now. */
-static ssize_t mappings_show(struct device *dev, struct device_attribute *attribute, char *page)
-{
-	struct gpu *gpu = container_of(dev_get_drvdata(dev), struct gpu, node);
-
-	return sysfs_emit(page, "%d\n", atomic_read(&gpu->mappings));
-}
-static DEVICE_ATTR_RO(mappings);
-
-static struct attribute *gpu_attrs[] = { &dev_attr_mappings.attr, NULL };
-ATTRIBUTE_GROUPS(gpu);
-
-static int add_own_pagemap(struct pci_dev *pdev)
-{
-	struct dev_pagemap *map;
-
-	if (IS_ENABLED(CONFIG_PCI_P2PDMA))
-		return pci_p2pdma_add_resource(pdev, BAR, 0, 0);
-	map = devm_kzalloc(&pdev->dev, sizeof(*map), GFP_KERNEL);
-	if (!map)
-		return -ENOMEM;
-	map->type = MEMORY_DEVICE_PCI_P2PDMA;
-	map->range = (struct range){ pci_resource_start(pdev, BAR), pci_resource_end(pdev, BAR) };
-	map->nr_range = 1;
-	return PTR_ERR_OR_ZERO(devm_memremap_pages(&pdev->dev, map));
-}
-
-static int gpu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
-{
-	struct gpu *gpu = devm_kzalloc(&pdev->dev, sizeof(*gpu), GFP_KERNEL);
-	int error;
-
-	if (!gpu)
-		return -ENOMEM;
-	error = pcim_enable_device(pdev) ?: dma_set_mask_and_coherent(&pdev->dev, DMA_BIT_MASK(47));
-	if (error)
-		return error;
-	if (own_pagemap) {
-		error = add_own_pagemap(pdev);
-		if (error)
-			return error;
-	}
-	if (iomap_wc && !devm_ioremap_wc(&pdev->dev, pci_resource_start(pdev, BAR),
-					 pci_resource_len(pdev, BAR)))
-		return -ENOMEM;
-
-	gpu->number = ida_alloc(&numbers, GFP_KERNEL);
-	if (gpu->number < 0)
-		return gpu->number;
-	snprintf(gpu->name, sizeof(gpu->name), "lab-gpu%d", gpu->number);
-	gpu->pdev = pdev;
-	gpu->node = (struct miscdevice){
-		.minor = MISC_DYNAMIC_MINOR,
-		.name = gpu->name,
-		.fops = &gpu_fops,
-		.parent = &pdev->dev,
-		.groups = gpu_groups,
-		.mode = 0666,
-	};
-	pci_set_drvdata(pdev, gpu);
-	error = misc_register(&gpu->node);
-	if (error)
-		ida_free(&numbers, gpu->number);
-	return error;
-}
-
-static void gpu_remove(struct pci_dev *pdev)
-{
-	struct gpu *gpu = pci_get_drvdata(pdev);
-
-	misc_deregister(&gpu->node);
-	wait_var_event(&gpu->users, !atomic_read(&gpu->users));
-	ida_free(&numbers, gpu->number);
-}
-
-static const struct pci_device_id ivshmem[] = { { PCI_DEVICE(0x1af4, 0x1110) }, {} };
-
-static struct pci_driver gpu_driver = {
-	.name = KBUILD_MODNAME,
-	.id_table = ivshmem,
-	.probe = gpu_probe,
-	.remove = gpu_remove,
-};
-module_pci_driver(gpu_driver);
-
-MODULE_DESCRIPTION("A dma-buf exporter like NVIDIA's, for gpudio's tests");
-MODULE_INFO(import_ns, "DMA_BUF");
-MODULE_LICENSE("GPL");

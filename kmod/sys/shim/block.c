@@ -34,7 +34,7 @@ struct block_device *gpudio_bdev_of_folder(struct kernfs_node *folder)
 	struct kobject *object = NULL;
 
 	rcu_read_lock();
-	if (!data_race(RB_EMPTY_NODE(&folder->rb)))
+	if (gpudio_kernfs_is_linked(folder))
 		object = kobject_get_unless_zero(folder->priv);
 	rcu_read_unlock();
 	return object ? dev_to_bdev(kobj_to_dev(object)) : NULL;

@@ -142,13 +142,15 @@ struct pci_dev *gpudio_pci_proxy(struct pci_dev *original)
 
 	if (!proxy)
 		return NULL;
-	proxy->original = pci_dev_get(original);
+	/* A virtual function may be on a bus that has no bridge. */
+	original = pci_dev_get(pci_physfn(original));
+	proxy->original = original;
 	pdev = &proxy->pdev;
-	/* That of a virtual function may be a bus without a bridge. */
-	pdev->bus = pci_physfn(original)->bus;
-	pdev->devfn = pci_physfn(original)->devfn;
+	pdev->bus = original->bus;
+	pdev->devfn = original->devfn;
 	pdev->sysdata = original->sysdata;
 	pdev->dma_mask = DMA_BIT_MASK(64);
+	/* Exporters cut their lists to this, and the default is 64 KiB. */
 	pdev->dma_parms.max_segment_size = SZ_1G;
 	pdev->dma_parms.segment_boundary_mask = ULONG_MAX;
 	device_initialize(&pdev->dev);
@@ -228,8 +230,9 @@ int gpudio_pci_add_pages(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 	error = add_pages_of_bar(pdev, bar, offset, size);
 	/*
 	 * The pagemap has reserved one cache type for the range in the PAT's books, which every later
-	 * mapping would get: slow for memory, or wrong for a doorbell. The CPU never touches these
-	 * pages, so drop that entry. Despite its name, this call frees an entry of any type.
+	 * mapping would get: slow for memory, or wrong for a doorbell. Drop that entry: the kernel's
+	 * own mapping is never cached, so it can stand beside either type. Despite its name, this
+	 * call frees an entry of any type.
 	 */
 	if (!error)
 		arch_io_free_memtype_wc(start, size);
@@ -254,5 +257,6 @@ bool gpudio_pagemap_peer_range(struct dev_pagemap *map, u64 *first, u64 *last)
 {
 	*first = map->range.start;
 	*last = map->range.end;
-	return map->type == MEMORY_DEVICE_PCI_P2PDMA && map->nr_range == 1;
+	/* A pagemap can be found while it is being added. It counts a range once that has its pages. */
+	return map->type == MEMORY_DEVICE_PCI_P2PDMA && smp_load_acquire(&map->nr_range) == 1;
 }

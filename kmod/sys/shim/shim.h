@@ -153,6 +153,8 @@ struct kernfs_node *gpudio_kernfs_root(void);
 struct kernfs_node *gpudio_kernfs_child(struct kernfs_node *node, const char *name);
 struct kernfs_node *gpudio_kernfs_link_target(struct kernfs_node *node);
 void gpudio_kernfs_put(struct kernfs_node *node);
+/* False once it has been removed from its folder. */
+bool gpudio_kernfs_is_linked(struct kernfs_node *node);
 /* 0 unless it is a folder. */
 __u64 gpudio_kernfs_revision(struct kernfs_node *node);
 /* Returns the path's length. */
@@ -292,7 +294,7 @@ struct pci_dev *gpudio_pci_proxy(struct pci_dev *pdev);
 
 struct dev_pagemap *gpudio_pagemap_get(__u64 physical);
 void gpudio_pagemap_put(struct dev_pagemap *map);
-/* False unless it is one range for peer-to-peer DMA. */
+/* False unless it is one range for peer-to-peer DMA, whose pages are ready. */
 bool gpudio_pagemap_peer_range(struct dev_pagemap *map, __u64 *first, __u64 *last);
 
 /* dmabuf.c. Getting, attaching and mapping return an error pointer on failure. */

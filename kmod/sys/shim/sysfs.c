@@ -104,6 +104,11 @@ void gpudio_kernfs_put(struct kernfs_node *node)
 	kernfs_put(node);
 }
 
+bool gpudio_kernfs_is_linked(struct kernfs_node *node)
+{
+	return !data_race(RB_EMPTY_NODE(&node->rb));
+}
+
 u64 gpudio_kernfs_revision(struct kernfs_node *node)
 {
 	return kernfs_type(node) == KERNFS_DIR ? READ_ONCE(node->dir.rev) : 0;

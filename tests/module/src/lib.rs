@@ -9,6 +9,7 @@ mod fuzz;
 mod interface;
 mod merging;
 mod nvidia;
+mod operator;
 mod reach;
 mod rig;
 mod stacks;

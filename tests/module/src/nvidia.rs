@@ -3,12 +3,13 @@
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 
-use crate::rig::scene::fail_each_step;
+use crate::rig::scene::*;
 use crate::rig::*;
 
 const RUN: u64 = 64 * KIB;
 const OUTSIDE_BAR: u32 = 1;
 const BAR_FULL: u32 = 2;
+const SERIES: [&str; 3] = ["series=535", "series=580", "series=615"];
 
 fn restart_exporter(parameters: &str) -> (Rig, fs::File) {
     drop(Undo("rmmod lab_exporter".into()));
@@ -22,6 +23,54 @@ fn mappings() -> u64 {
     read_number("/sys/class/misc/lab-gpu0/mappings")
 }
 
+/// Adds or removes nvidia-uvm's pagemap. Removing waits for those who hold it.
+fn set_uvm_pagemap(present: bool) {
+    fs::write(
+        "/sys/class/misc/lab-gpu0/uvm",
+        if present { "1" } else { "0" },
+    )
+    .unwrap();
+}
+
+/// Another program's mapping of a part of the BAR.
+struct BarMapping {
+    at: *mut libc::c_void,
+    len: usize,
+    physical: u64,
+}
+
+impl BarMapping {
+    /// `resource2` asks for an uncached mapping, and `resource2_wc` for a write-combined one.
+    fn new(gpu: PciAddress, name: &str, offset: u64, len: u64) -> Self {
+        let resource = open(gpu::folder(gpu).join(name));
+        let (anywhere, fd, len) = (std::ptr::null_mut(), resource.as_raw_fd(), len as usize);
+        let (access, kind) = (libc::PROT_READ, libc::MAP_SHARED);
+        // SAFETY: a new mapping disturbs nothing.
+        let at = unsafe { libc::mmap(anywhere, len, access, kind, fd, offset as i64) };
+        assert_ne!(at, libc::MAP_FAILED, "{}", std::io::Error::last_os_error());
+        let bars = fs::read_to_string(gpu::folder(gpu).join("resource")).unwrap();
+        let start = &bars.lines().nth(2).unwrap()[2..18];
+        let physical = u64::from_str_radix(start, 16).unwrap() + offset;
+        Self { at, len, physical }
+    }
+
+    /// The type that the kernel gave it, which need not be the one that was asked for.
+    fn cache_type(&self) -> String {
+        let (start, end) = (self.physical, self.physical + self.len as u64);
+        let entry = format!("[mem 0x{start:016x}-0x{end:016x}] ");
+        let list = fs::read_to_string("/sys/kernel/debug/x86/pat_memtype_list").unwrap();
+        let found = list.lines().find_map(|line| line.split_once(&entry));
+        found.expect(&list).1.to_owned()
+    }
+}
+
+impl Drop for BarMapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and unused.
+        unsafe { libc::munmap(self.at, self.len) };
+    }
+}
+
 fn driver(action: &str, gpu: PciAddress) {
     fs::write(
         format!("/sys/bus/pci/drivers/lab_exporter/{action}"),
@@ -32,7 +81,7 @@ fn driver(action: &str, gpu: PciAddress) {
 
 #[test]
 #[ignore = "needs the lab"]
-fn scattered_iovas_lead_to_the_right_pages() {
+fn scattered_runs_lead_to_the_right_pages() {
     let (rig, raw) = restart_exporter("");
     let group = gpu::folder(rig.gpu.address).join("iommu_group/type");
     assert!(fs::read_to_string(group).unwrap().starts_with("DMA"));
@@ -89,63 +138,185 @@ fn memory_outside_the_bar_is_refused() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn a_full_bar_is_named_whether_attaching_or_mapping_finds_it() {
-    let (rig, _file) = restart_exporter("");
-    let dmabuf = rig.gpu.export_with(&[[0, RUN]], BAR_FULL);
-    assert_eq!(
-        refusal_of(rig.module.register(dmabuf.as_fd(), rig.gpu.address, RUN)),
-        Refusal::BarFull
-    );
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn a_bar_that_is_all_write_combined_works() {
-    let (rig, file) = restart_exporter("iomap_wc=1");
-    rig.check_both_ways(&file, 0, MIB);
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn a_bar_of_mixed_cache_types_is_refused_and_exposes_nothing() {
-    let (Rig { module, gpu }, _file) = restart_exporter("");
-    let (address, dmabuf) = (gpu.address, gpu.export(&[[0, RUN]]));
-    drop(gpu);
-    let pages = [("resource2_wc", 0), ("resource2", 4096)].map(|(name, offset)| {
-        let resource = open(gpu::folder(address).join(name));
-        let (anywhere, fd) = (std::ptr::null_mut(), resource.as_raw_fd());
-        // SAFETY: a new mapping disturbs nothing.
-        unsafe {
-            libc::mmap(
-                anywhere,
-                4096,
-                libc::PROT_READ,
-                libc::MAP_SHARED,
-                fd,
-                offset,
-            )
-        }
-    });
-    assert!(!pages.contains(&libc::MAP_FAILED));
-    let registered = module.register(dmabuf.as_fd(), address, RUN);
-    for page in pages {
-        // SAFETY: the mapping is ours, and unused.
-        unsafe { libc::munmap(page, 4096) };
+fn on_each_series_the_command_proves_a_volume_and_copies_through_the_gpu() {
+    let (from, to, len) = ("/mnt/nvme/original", "/mnt/nvme/copy", 2 * MIB);
+    for series in SERIES {
+        drop(restart_exporter(&format!("{series} peers=bridged")));
+        sh("gpudio enable --gpu 0 /mnt/nvme");
+        let data = noise(len);
+        store(&open(from), 0, &data);
+        let before = sysfs::counters().unwrap();
+        sh(&format!("GPUDIO_ROUTE=direct gpudio cp {from} {to}"));
+        let after = sysfs::counters().unwrap();
+        assert_eq!(after.read.bytes - before.read.bytes, len, "{series}");
+        assert_eq!(after.write.bytes - before.write.bytes, len, "{series}");
+        assert!(fs::read(to).unwrap() == data, "{series}");
+        fs::remove_file(to).unwrap();
     }
-    assert_eq!(refusal_of(registered), Refusal::WriteCombined);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn on_each_series_a_full_bar_is_named() {
+    for series in SERIES {
+        let (rig, _file) = restart_exporter(series);
+        let dmabuf = rig.gpu.export_with(&[[0, RUN]], BAR_FULL);
+        let registered = rig.module.register(dmabuf.as_fd(), rig.gpu.address, RUN);
+        assert_eq!(refusal_of(registered), Refusal::BarFull, "{series}");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_driver_that_allows_no_peer_is_named() {
+    for series in ["series=580", "series=615"] {
+        let (rig, _file) = restart_exporter(&format!("{series} peers=none"));
+        let registered = rig.register(&[[0, RUN]]);
+        assert_eq!(refusal_of(registered), Refusal::ExporterTopology);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_region_outlives_the_drive_that_it_first_served() {
+    let (rig, file) = restart_exporter("");
+    let (buffer, data) = (rig.register(&[[0, RUN]]).unwrap(), noise(RUN));
+    assert_eq!(rig.transfer(Read, &file, 0, &buffer, RUN), done(RUN));
+    let pulled = Pulled::drive(&disk("a"));
+    let file = open("/mnt/nvme/other");
+    store(&file, 0, &data);
+    rig.enable(&disk("nvme"), "");
+    assert_eq!(rig.transfer(Read, &file, 0, &buffer, RUN), done(RUN));
+    assert!(rig.gpu.get(0, RUN) == data);
+    drop((buffer, pulled));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn later_mappings_get_the_cache_types_that_they_ask_for() {
+    let (rig, file) = restart_exporter("series=535");
+    // The first piece has the driver's doorbell and write-combined memory; the second has nothing.
+    let region = rig.register(&[[0, 8 * MIB], [64 * MIB, 8 * MIB]]).unwrap();
+    assert_eq!(rig.transfer(Read, &file, 0, &region, RUN), done(RUN));
+    for (name, offset, len, expected) in [
+        ("resource2_wc", 0, RUN, "write-combining"),
+        ("resource2", 2 * MIB, RUN, "uncached-minus"),
+        ("resource2_wc", 65 * MIB, RUN, "write-combining"),
+        // Across pagemaps that took different types.
+        ("resource2_wc", 2 * MIB - RUN, 2 * RUN, "write-combining"),
+    ] {
+        let mapping = BarMapping::new(rig.gpu.address, name, offset, len);
+        assert_eq!(mapping.cache_type(), expected, "{name} at {offset}");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn mixed_cache_types_cost_only_their_own_two_mebibytes_and_expose_nothing() {
+    let (rig, file) = restart_exporter("");
+    let address = rig.gpu.address;
+    let others = [("resource2_wc", 6 * MIB), ("resource2", 6 * MIB + RUN)]
+        .map(|(name, offset)| BarMapping::new(address, name, offset, RUN));
+    let mixed = [[7 * MIB, RUN]];
+    assert_eq!(refusal_of(rig.register(&mixed)), Refusal::WriteCombined);
     assert!(!gpu::folder(address).join("p2pmem/allocate").exists());
     assert_eq!(mappings(), 0);
-    module.register(dmabuf.as_fd(), address, RUN).unwrap();
+
+    rig.check_both_ways(&file, 0, MIB);
+    rig.register(&[[0, 6 * MIB], [8 * MIB, 56 * MIB]]).unwrap();
+    assert_eq!(rig.gpu_state().pages_bytes, 62 * MIB);
+    let types = others.each_ref().map(BarMapping::cache_type);
+    assert_eq!(types, ["write-combining", "uncached-minus"]);
+    drop(others);
+    rig.register(&mixed).unwrap();
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn the_drivers_own_pagemap_is_adopted() {
-    let (rig, file) = restart_exporter("own_pagemap=1");
-    let before = rig.gpu_state().pages_bytes;
-    assert_ne!(before, 0);
+fn uvms_pagemap_is_used_and_no_region_delays_its_removal() {
+    let (rig, file) = restart_exporter("series=580 iomap_wc=0");
+    set_uvm_pagemap(true);
     rig.check_both_ways(&file, 0, MIB);
-    assert_eq!(rig.gpu_state().pages_bytes, before);
+    assert_eq!(rig.gpu_state().pages_bytes, gpu::BAR_SIZE);
+
+    std::thread::scope(|scope| {
+        let buffer = rig.buffer(0, RUN);
+        let removal = scope.spawn(|| set_uvm_pagemap(false));
+        eventually("the pagemap is removed", || removal.is_finished());
+        let read = || rig.transfer(Read, &file, 0, &buffer, RUN);
+        assert_eq!(read(), refused(Refusal::ForeignPages));
+        assert!(rig.gpu.get(0, RUN) == guard(RUN));
+
+        // Pages of the module's own would be in the way of the next pagemap.
+        assert_eq!(
+            refusal_of(rig.register(&[[128 * MIB, RUN]])),
+            Refusal::ForeignPages
+        );
+        set_uvm_pagemap(true);
+        assert_eq!(read(), done(RUN));
+        assert!(rig.gpu.get(0, RUN) == load(&file, 0, RUN));
+    });
+
+    // A driver that is loaded anew may have other options.
+    drop(rig);
+    let (rig, file) = restart_exporter("series=580");
+    rig.check_read(&file, 0, MIB);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn uvms_pagemap_may_come_and_go_between_requests() {
+    let (rig, file) = restart_exporter("series=580 iomap_wc=0");
+    set_uvm_pagemap(true);
+    let (buffer, data) = (rig.buffer(0, RUN), noise(RUN));
+    store(&file, 0, &data);
+    std::thread::scope(|scope| {
+        let uvm = scope.spawn(|| {
+            [false, true]
+                .repeat(4)
+                .into_iter()
+                .for_each(set_uvm_pagemap)
+        });
+        while !uvm.is_finished() {
+            rig.gpu.put(0, &guard(RUN));
+            let outcome = rig.transfer(Read, &file, 0, &buffer, RUN);
+            if outcome != refused(Refusal::ForeignPages) {
+                assert_eq!(outcome, done(RUN));
+                assert!(rig.gpu.get(0, RUN) == data);
+            }
+        }
+    });
+    assert_eq!(rig.transfer(Read, &file, 0, &buffer, RUN), done(RUN));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_region_borrows_no_pagemap_once_its_driver_is_leaving() {
+    let (rig, file) = restart_exporter("series=580 iomap_wc=0");
+    set_uvm_pagemap(true);
+    let (buffer, gpu) = (rig.buffer(0, RUN), rig.gpu.address);
+    std::thread::scope(|scope| {
+        let (rig, buffer) = (rig, buffer);
+        scope.spawn(|| driver("unbind", gpu));
+        eventually("requests are refused", || {
+            rig.transfer(Read, &file, 0, &buffer, RUN) == refused(Refusal::ForeignPages)
+        });
+    });
+    driver("bind", gpu);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn uvms_pagemap_outlasts_the_requests_at_the_disk() {
+    drop(restart_exporter("series=580 iomap_wc=0"));
+    set_uvm_pagemap(true);
+    let scene = Scene::on("a");
+    let buffer = scene.start_reads();
+    check_waits(|| set_uvm_pagemap(false), || scene.mapper.release());
+    let outcomes = scene.rig.reap_all(COUNT as usize);
+    assert_eq!(outcomes, [done(SIZE); COUNT as usize]);
+    drop(buffer);
+    scene.check_quiet();
 }
 
 #[test]

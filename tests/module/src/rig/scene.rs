@@ -22,7 +22,11 @@ pub struct Scene {
 
 impl Scene {
     pub fn new() -> Self {
-        let (rig, mapper) = (Rig::new(), Mapper::linear(&disk("slow")));
+        Self::on("slow")
+    }
+
+    pub fn on(serial: &str) -> Self {
+        let (rig, mapper) = (Rig::new(), Mapper::linear(&disk(serial)));
         rig.enable(mapper.node, "lvm");
         let (file, data) = (open(mapper.node), noise(TOTAL));
         store(&file, 0, &data);

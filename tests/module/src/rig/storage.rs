@@ -85,6 +85,25 @@ impl Drop for Undo {
     }
 }
 
+/// A PCI function that is off the bus until this is dropped.
+pub struct Pulled {
+    _undo: Undo,
+}
+
+impl Pulled {
+    pub fn function(folder: &Path) -> Self {
+        fs::write(folder.join("remove"), "1").unwrap();
+        Self {
+            _undo: Undo("echo 1 >/sys/bus/pci/rescan".into()),
+        }
+    }
+
+    /// The controller of a namespace that has one path.
+    pub fn drive(node: &str) -> Self {
+        Self::function(&block_folder(node).join("device/device"))
+    }
+}
+
 pub const EXT4: &str = "mkfs.ext4 -qF -b 4096 -E nodiscard,assume_storage_prezeroed=1";
 pub const XFS: &str = "mkfs.xfs -qfK";
 
