@@ -43,13 +43,12 @@ deps:
 	@scripts/deps gcc g++ libc6-dev pkg-config python3 python3-venv python3-dev \
 		binutils curl ca-certificates xz-utils
 
-# The lab's downloads overlap with the compiler. Suites then share what is built, two or more at a time.
+# From an empty cache the lab takes minutes to set up, on one core. The host's suites run meanwhile.
 test: deps
-	@scripts/suites all lab-kernel
-	@scripts/suites lab-products
-	@scripts/suites $(LAB_SUITES) $(HOST_SUITES) $(LINTS)
+	@scripts/suites lab-modules test-host module-tests; host=$$?; \
+		scripts/suites $(LAB_SUITES) $(LINTS) && exit $$host
 
-test-host: deps all
+test-host: deps all standin
 	@scripts/suites $(HOST_SUITES)
 
 lint: deps

@@ -1,9 +1,6 @@
 # The lab: what a guest needs, and the end-to-end suites that run in guests. See docs/lab.md.
 
-.PHONY: lab-kernel lab-products exporter FORCE
-
-lab-kernel:
-	@scripts/buildroot -- true
+.PHONY: lab-products lab-modules exporter FORCE
 
 # A kernel's name can come to mean another tree, and then what was built for the old one must go.
 KERNEL_STAMP := build/lab/$(LAB_KERNEL)/tree
@@ -12,7 +9,8 @@ $(KERNEL_STAMP): FORCE
 	@tree=$$(scripts/buildroot) && if [ "$$tree" != "$$(cat $@ 2>/dev/null)" ]; then \
 		rm -rf $(@D) && mkdir -p $(@D) && echo "$$tree" >$@; fi
 
-lab-products: all standin lab-module exporter
+lab-products: all standin lab-modules
+lab-modules: lab-module exporter
 
 EXPORTER := build/lab/$(LAB_KERNEL)/exporter/lab_exporter.ko
 
@@ -23,7 +21,7 @@ $(EXPORTER): $(wildcard tests/exporter/*) $(KERNEL_STAMP)
 	scripts/buildroot -- sh -c 'make -s -C "$$KDIR" M="$$PWD/$(@D)" modules'
 	@touch $@
 
-LAB_SUITES += test-lab-storage test-lab-model test-lab-routes
+LAB_SUITES += test-lab-routes test-lab-storage test-lab-model
 .PHONY: test-lab test-lab-storage test-lab-model test-lab-routes test-debug test-previous bench-lab
 .PHONY: test-kernel test-kernels
 

@@ -15,8 +15,8 @@ from lab.cache import cached
 
 URL = "https://huggingface.co/distilbert/distilgpt2/resolve/main/model.safetensors"
 SIZE = 352_824_413
-ALIGNED = SIZE // 4096 * 4096
-ROUND_TRIP = "python3 tests/lab/guest/round_trip.py /mnt/nvme/model.safetensors"
+# Emulation is slow, so only one round trip takes the whole file. This ends in a partial page too.
+HEAD_SIZE = (32 << 20) + SIZE % 4096
 
 
 @pytest.fixture(scope="session")
@@ -38,20 +38,28 @@ def e2fs(program, *arguments):
     subprocess.run(command, env=configuration, capture_output=True, check=True)
 
 
+def round_trip(name, gpu=0):
+    return f"python3 tests/lab/guest/round_trip.py /mnt/nvme/{name} /mnt/nvme/{name}.copy {gpu}"
+
+
 @pytest.fixture
 def copy_in(vm, model, tmp_path):
-    """Runs shell commands that each make a copy, checks the copies, and gives the reports."""
+    """Runs a shell command to copy each named file, checks the copies, and gives the reports."""
 
     def run(topology, **copies):
-        disk = tmp_path / "disk.img"
-        e2fs("mke2fs", "-text4", "-Eassume_storage_prezeroed=1", "-d", model.parent, disk, "2G")
+        disk, files = tmp_path / "disk.img", tmp_path / "files"
+        files.mkdir()
+        for name in copies:
+            with open(model, "rb") as weights:
+                (files / name).write_bytes(weights.read({"whole": SIZE, "head": HEAD_SIZE}[name]))
+        e2fs("mke2fs", "-text4", "-Eassume_storage_prezeroed=1", "-d", files, disk, "2G")
         options = ["--topology", topology, "--disk", f"nvme,image={disk}", "--bar-dir", tmp_path]
         script = " && ".join(copies.values())
         done = vm(*options, "--power-cut", command=["sh", "-c", script], capture=True)
         e2fs("e2fsck", "-p", "-Ejournal_only", disk)
         for name in copies:
-            e2fs("debugfs", "-R", f"dump {name} {tmp_path / name}", disk)
-            assert filecmp.cmp(model, tmp_path / name, shallow=False)
+            e2fs("debugfs", "-R", f"dump {name}.copy {tmp_path / name}", disk)
+            assert filecmp.cmp(files / name, tmp_path / name, shallow=False)
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     return run
@@ -67,39 +75,38 @@ def dma(report, tmp_path):
     return [dma_trace.aimed_at(report["bar"], section) for section in sections]
 
 
-def check_direct(report, model, tmp_path):
+def check_direct(report, name, tmp_path):
+    weights = (tmp_path / "files" / name).read_bytes()
+    aligned = len(weights) // 4096 * 4096
     read, write = report["read"], report["write"]
-    assert read["direct"] == write["direct"] == ALIGNED
+    assert read["direct"] == write["direct"] == aligned
     # The sectors of the last, partial page go through a relay buffer.
-    assert dma(report, tmp_path) == [ALIGNED + read.get("relay", 0), ALIGNED]
+    assert dma(report, tmp_path) == [aligned + read.get("relay", 0), aligned]
     with (
         open(tmp_path / "gpu0", "rb") as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as bar,
     ):
-        weights = model.read_bytes()
         start = bar.find(weights[:4096])
-        assert start >= 0 and bar[start : start + SIZE] == weights
+        assert start >= 0 and bar[start : start + len(weights)] == weights
 
 
 def check_staged(report, reason, tmp_path):
-    assert report["read"] == report["write"] == {"staged": SIZE}
+    assert report["read"] == report["write"] == {"staged": HEAD_SIZE}
     assert report["reasons"] == [reason]
     assert dma(report, tmp_path) == [0, 0]
 
 
-def test_root_ports_and_then_without_the_module(copy_in, model, tmp_path):
+def test_root_ports_and_then_without_the_module(copy_in, tmp_path):
     loaded, unloaded = copy_in(
-        "root-ports",
-        first=f"{ROUND_TRIP} /mnt/nvme/first",
-        second=f"rmmod gpudio && {ROUND_TRIP} /mnt/nvme/second 1",
+        "root-ports", whole=round_trip("whole"), head=f"rmmod gpudio && {round_trip('head', 1)}"
     )
-    check_direct(loaded, model, tmp_path)
+    check_direct(loaded, "whole", tmp_path)
     check_staged(unloaded, "module_not_loaded", tmp_path)
 
 
-def test_switch(copy_in, model, tmp_path):
-    (report,) = copy_in("switch", copy=f"{ROUND_TRIP} /mnt/nvme/copy")
-    check_direct(report, model, tmp_path)
+def test_switch(copy_in, tmp_path):
+    (report,) = copy_in("switch", head=round_trip("head"))
+    check_direct(report, "head", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -108,5 +115,5 @@ def test_switch(copy_in, model, tmp_path):
 def test_no_peer_path(copy_in, tmp_path, topology, reason):
     if topology == "lost-dma" and not kernel.bootable(kernel.DEFAULT).has("PCI_P2PDMA"):
         pytest.skip("only P2PDMA's bus addresses get lost on this machine")
-    (report,) = copy_in(topology, copy=f"{ROUND_TRIP} /mnt/nvme/copy")
+    (report,) = copy_in(topology, head=round_trip("head"))
     check_staged(report, reason, tmp_path)
