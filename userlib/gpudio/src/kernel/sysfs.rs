@@ -22,8 +22,24 @@ pub struct Pair {
     pub volume: DeviceNumber,
     /// How it was enabled.
     pub flags: PairFlags,
-    /// The disk or its legs have changed since, so the module refuses it.
+    /// The module calls it enabled, and neither lapsed nor refused.
+    pub enabled: bool,
+    /// The GPU, the disk or its legs have changed since, so the module refuses it.
     pub lapsed: bool,
+    /// Why it is not enabled: `removed`, `changed`, `gpu-removed` or `no-gpu-driver`. The first
+    /// release's module does not say.
+    pub cause: Option<String>,
+    /// The block device that was removed or changed.
+    pub device: Option<String>,
+}
+
+/// Counts of verdicts since the module was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct VerdictCounts {
+    /// How often a pair was enabled.
+    pub granted: u64,
+    /// How often a verdict lapsed.
+    pub lapsed: u64,
 }
 
 /// Counts of the requests in one direction since the module was loaded.
@@ -63,6 +79,8 @@ pub struct Gpu {
     pub registered_bytes: u64,
     /// Its requests.
     pub counters: Counters,
+    /// Its verdicts, unless the module is too old to count them.
+    pub verdicts: Option<VerdictCounts>,
 }
 
 /// A cap that root can change.
@@ -118,6 +136,12 @@ pub fn abi_version() -> io::Result<u64> {
     number(&path("abi_version"))
 }
 
+/// The loaded module's release, unless it is too old to show one.
+pub fn version() -> Option<String> {
+    let text = fs::read_to_string("/sys/module/gpudio/version").ok()?;
+    Some(text.trim().to_owned())
+}
+
 /// Enables a pair, or replaces its verdict.
 ///
 /// Fails with `ESTALE` if `layout` is given and no longer the volume's, with `EOPNOTSUPP` if the
@@ -145,7 +169,7 @@ pub fn disable(gpu: PciAddress, volume: DeviceNumber) -> io::Result<()> {
 pub fn pairs() -> io::Result<Vec<Pair>> {
     let mut pairs = Vec::new();
     for (gpu, folder) in gpu_folders()? {
-        for (name, file) in entries(&folder.join("volumes"))? {
+        for (name, file) in unless_gone(entries(&folder.join("volumes")))?.unwrap_or_default() {
             // A pair may be disabled while we list them.
             let Ok(line) = fs::read_to_string(&file) else {
                 continue;
@@ -165,14 +189,22 @@ pub fn gpus() -> io::Result<Vec<Gpu>> {
             pages_bytes: number(&folder.join("pages_bytes"))?,
             registered_bytes: number(&folder.join("registered_bytes"))?,
             counters: counters_in(&folder.join("stats"))?,
+            verdicts: verdicts_in(&folder.join("stats"))?,
         })
     };
-    gpu_folders()?.into_iter().map(read).collect()
+    let gpus = gpu_folders()?.into_iter().map(read);
+    gpus.filter_map(|gpu| unless_gone(gpu).transpose())
+        .collect()
 }
 
 /// The requests of all GPUs.
 pub fn counters() -> io::Result<Counters> {
     counters_in(&path("stats"))
+}
+
+/// The verdicts of all GPUs, unless the module is too old to count them.
+pub fn verdict_counts() -> io::Result<Option<VerdictCounts>> {
+    verdicts_in(&path("stats"))
 }
 
 /// How often each refusal was given, by [`Refusal::name`](super::Refusal::name).
@@ -197,11 +229,12 @@ fn flag_words(flags: &mut PairFlags) -> [(&'static str, &mut bool); 6] {
 fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
     let mut words = line.split_whitespace();
     let (major, minor) = words.next()?.split_once(':')?;
-    let lapsed = words.next()? == "lapsed";
+    let state = words.next()?;
     let mut flags = PairFlags::default();
     for (word, on) in flag_words(&mut flags) {
         *on = words.clone().any(|given| given == word);
     }
+    let value = |key| words.clone().find_map(|word| word.strip_prefix(key));
     Some(Pair {
         gpu,
         name,
@@ -210,8 +243,25 @@ fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
             minor: minor.parse().ok()?,
         },
         flags,
-        lapsed,
+        enabled: state == "enabled",
+        lapsed: state == "lapsed",
+        cause: value("cause=").map(str::to_owned),
+        device: value("device=").map(str::to_owned),
     })
+}
+
+fn verdicts_in(folder: &Path) -> io::Result<Option<VerdictCounts>> {
+    let count = |name| unless_gone(number(&folder.join(name)));
+    let counts = count("verdicts_granted")?.zip(count("verdicts_lapsed")?);
+    Ok(counts.map(|(granted, lapsed)| VerdictCounts { granted, lapsed }))
+}
+
+/// `None` for a file that this module lacks, or that went with its GPU while it was being read.
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 fn counters_in(folder: &Path) -> io::Result<Counters> {
@@ -269,6 +319,25 @@ mod tests {
         let pair = parse_pair(PciAddress::default(), "md127".into(), line).unwrap();
         assert_eq!(pair.volume.to_string(), "9:127");
         assert!(pair.lapsed && pair.flags.proved && pair.flags.lvm);
-        assert!(!pair.flags.read_only);
+        assert!(!pair.enabled && !pair.flags.read_only);
+        assert_eq!((pair.cause, pair.device), (None, None));
+    }
+
+    #[test]
+    fn a_lapse_names_its_cause_and_its_device() {
+        let line = "9:0 lapsed proved cause=removed device=nvme1n1\n";
+        let pair = parse_pair(PciAddress::default(), "md0".into(), line).unwrap();
+        assert_eq!(pair.cause.as_deref(), Some("removed"));
+        assert_eq!(pair.device.as_deref(), Some("nvme1n1"));
+    }
+
+    #[test]
+    fn a_module_that_counts_no_verdicts_is_no_error() {
+        let folder = tempfile::tempdir().unwrap();
+        assert_eq!(verdicts_in(folder.path()).unwrap(), None);
+        fs::write(folder.path().join("verdicts_granted"), "3\n").unwrap();
+        fs::write(folder.path().join("verdicts_lapsed"), "1\n").unwrap();
+        let counts = verdicts_in(folder.path()).unwrap().unwrap();
+        assert_eq!((counts.granted, counts.lapsed), (3, 1));
     }
 }
