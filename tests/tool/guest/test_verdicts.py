@@ -12,13 +12,16 @@ MIB = 1 << 20
 NOBODY = 65534
 NVME = Path("/mnt/nvme")
 TOPOLOGY = os.environ["LAB_TOPOLOGY"]
+# A kernel without P2PDMA uses no bus addresses: its DMA goes up through the IOMMU, and arrives.
+LOSES_DMA = TOPOLOGY == "lost-dma" and bool(os.environ["LAB_P2PDMA"])
 
 # The path that sysfs shows, and the reason why data does not take it.
 EXPECTED = {
     "root-ports": ("host_bridge", None),
     "switch": ("same_switch", None),
     "unreachable": ("unreachable", "unreachable"),
-    "lost-dma": ("same_switch", "proof_failed"),
+    # The guest does not show its kernel's options, so the path is always that of P2PDMA's rules.
+    "lost-dma": ("same_switch", "proof_failed" if LOSES_DMA else None),
 }
 QUICK_STACKS = ["raid1"]
 ALL_STACKS = bool(os.environ.get("TOOL_ALL"))
@@ -104,7 +107,7 @@ def test_stack(stacks, name):
     assert {policy.read_text() for policy in policies} == {"numa\n"}
 
 
-@only_on("switch", "lost-dma")
+@pytest.mark.skipif(TOPOLOGY != "switch" and not LOSES_DMA, reason="every drive works here")
 def test_a_mirror_with_one_bad_leg_is_never_enabled(stacks):
     # Only the near drive is in reach behind the switch, and only the far one where DMA is lost.
     good, bad = stacks.disks(*(["a", "far"] if TOPOLOGY == "switch" else ["far", "a"]))
@@ -128,8 +131,9 @@ def test_a_new_member_ends_the_verdict_and_a_spare_rules_out_writes(stacks):
 
 
 @only_on("lost-dma")
-def test_a_drive_with_one_path_that_loses_data_is_never_enabled(stacks):
-    assert enable(*stacks.disks("split"), status=1)["reason"] == "proof_failed"
+def test_a_drive_is_enabled_only_if_no_path_loses_data(stacks):
+    proof = enable(*stacks.disks("split"), status=int(LOSES_DMA))
+    assert proof["reason"] == ("proof_failed" if LOSES_DMA else None)
 
 
 @only_on("switch")
