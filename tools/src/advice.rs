@@ -3,10 +3,13 @@
 use std::path::Path;
 
 use gpudio::Reason;
+use gpudio::kernel::Refusal;
 
+use crate::host::block::Block;
 use crate::host::machine::{KERNEL_FIX, Machine};
 use crate::host::sysroot::Node;
 use crate::output::shown;
+use crate::repair;
 
 /// The library's fix, unless it asks for a module that this kernel cannot run.
 pub fn fix(reason: Reason) -> String {
@@ -20,4 +23,28 @@ pub fn fix(reason: Reason) -> String {
 /// The same, with the user's path in its command.
 pub fn fix_for(reason: Reason, path: &Path) -> String {
     fix(reason).replace(" PATH`", &format!(" {}`", shown(path).quoted()))
+}
+
+/// The same, for the volume that holds `path`.
+pub fn fix_on(reason: Reason, path: &Path, volume: Option<&Block>) -> String {
+    let fitted = volume.and_then(|volume| match reason {
+        Reason::Module(Refusal::NotEnabled | Refusal::VerdictLapsed) => {
+            Some(format!("run {}", enable_command(Some(volume), path)))
+        }
+        Reason::Module(Refusal::EnabledReadOnly) => repair::idle_member_fix(volume, path),
+        _ => None,
+    });
+    fitted.unwrap_or_else(|| fix_for(reason, path))
+}
+
+/// The command that enables a volume, with the flags that it calls for.
+pub fn enable_command(volume: Option<&Block>, path: &Path) -> String {
+    let flag = |is_needed: fn(&Block) -> bool, flag| volume.is_some_and(is_needed).then_some(flag);
+    let flags = [
+        flag(Block::uses_device_mapper, " --lvm"),
+        flag(Block::uses_fabrics, " --nvmeof"),
+        flag(Block::is_mirrored, " --mirror-writes"),
+    ];
+    let flags = String::from_iter(flags.into_iter().flatten());
+    format!("`sudo gpudio enable{flags} {}`", shown(path).quoted())
 }

@@ -5,6 +5,7 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::{
     bench, check, config, cp, disable, enable, explain, load, manual, run, stats, topology, tune,
+    watch,
 };
 use crate::exit::{self, Status};
 use crate::output::{self, Format, printable, shown};
@@ -44,6 +45,7 @@ enum Command {
     Unload,
     Enable(enable::Args),
     Disable(disable::Args),
+    Watch(watch::Args),
     Manual(manual::ManualArgs),
     Completions(manual::CompletionsArgs),
 }
@@ -85,6 +87,7 @@ impl Cli {
             Command::Unload => load::unload(format),
             Command::Enable(args) => enable::run(args, format),
             Command::Disable(args) => disable::run(args, format),
+            Command::Watch(args) => watch::run(args, format),
             Command::Manual(args) => manual::manual(args),
             Command::Completions(args) => manual::completions(args),
         }

@@ -12,9 +12,11 @@ mod datafile;
 mod exit;
 mod gpu;
 mod host;
+mod lock;
 mod output;
 mod pattern;
 mod proof;
+mod repair;
 
 use std::process::ExitCode;
 

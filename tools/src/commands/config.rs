@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::enable::saved;
 use crate::exit::Status;
+use crate::host::verdicts;
 use crate::output::table::Table;
 use crate::output::{Format, Page, Report, Shown, bad, caution, listed, printable, shown, units};
 
@@ -147,12 +148,12 @@ pub fn tuned_values(tuning: &MountTuning) -> Vec<String> {
     values.into_iter().filter_map(set).collect()
 }
 
-fn describe_pair(pair: &Pair) -> String {
+pub fn describe_pair(pair: &Pair) -> String {
     let flags = pair.flags;
-    if pair.lapsed {
-        return caution("lapsed: the drives have changed");
-    } else if flags.failed {
+    if flags.failed && !pair.lapsed {
         return bad("the proof failed");
+    } else if let Some(why) = verdicts::describe_refusal(pair) {
+        return caution(why);
     }
     let words = [
         (flags.proved, "proved"),
@@ -206,7 +207,7 @@ impl Report for Config {
             }
         }
         if !self.saved_volumes.is_empty() {
-            page.heading("Proved at boot");
+            page.heading("Proved at boot, and after a change");
             self.saved_volumes
                 .iter()
                 .for_each(|path| page.line(format_args!("  {path}")));

@@ -3,18 +3,24 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::kernel::{DeviceNumber, PciAddress};
 use serde::Serialize;
 
+use super::enable::orders::{self, Scope};
 use super::enable::saved;
 use crate::exit::Status;
 use crate::gpu;
 use crate::host::block::volume_number;
+use crate::host::mounts::Mount;
 use crate::output::{Format, Page, Report, printable, shown};
 
+const NEEDS_ROOT: &str = "disabling a volume takes root: use sudo";
+
 /// Stop peer-to-peer I/O on a volume; it takes the host routes again
+///
+/// A saved volume stays disabled until `gpudio enable` or the next boot.
 #[derive(clap::Args, Debug)]
 #[command(after_help = "\
 Examples:
@@ -22,7 +28,7 @@ Examples:
   sudo gpudio disable --save /mnt/nvme    and leave it so at the next boot
   sudo gpudio disable --all")]
 pub struct Args {
-    /// A folder or file on the volume, or a block device
+    /// A folder or file on the volume, or a block device, even one that is gone
     #[arg(required_unless_present = "all")]
     path: Option<PathBuf>,
     /// Every volume, those whose drive is gone included
@@ -44,35 +50,54 @@ struct Disabled {
 }
 
 fn volume_of(path: &Path) -> Result<DeviceNumber> {
-    let metadata = path
-        .metadata()
-        .with_context(|| format!("cannot use {}", shown(path)))?;
-    Ok(volume_number(&metadata))
+    // A file system that has shut down is still in the mount table, and a device that is gone still
+    // has its name in the module.
+    let mounted = || Some(Mount::holding(path)?.device);
+    let listed = || {
+        let mut pairs = sysfs::pairs().ok()?.into_iter();
+        Some(
+            pairs
+                .find(|pair| path == Path::new("/dev").join(&pair.name))?
+                .volume,
+        )
+    };
+    let found = path.metadata().map(|metadata| volume_number(&metadata));
+    found
+        .or_else(|error| mounted().or_else(listed).ok_or(error))
+        .with_context(|| format!("cannot use {}", shown(path)))
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
-    let mut forgotten = 0;
-    let volume = args.path.as_deref().map(volume_of).transpose();
-    if args.save {
-        let path = args.path.as_ref().map(std::path::absolute).transpose()?;
-        let number = volume.as_ref().ok().copied().flatten();
-        saved::update(saved::FILE.as_ref(), |volumes| {
-            let before = volumes.len();
-            volumes.retain(|saved| {
-                let same_volume = number.is_some() && volume_of(&saved.path).ok() == number;
-                !(args.all || same_volume || Some(&saved.path) == path.as_ref())
-            });
-            forgotten = before - volumes.len();
-        })?;
-    }
     // An address needs no CUDA, which may be what is broken.
     let address = |wanted: &String| match wanted.parse::<PciAddress>() {
         Ok(address) => Ok(address),
         Err(_) => Ok(gpu::find(wanted)?.pci_address().unwrap_or_default()),
     };
     let gpus: Vec<PciAddress> = args.gpus.iter().map(address).collect::<Result<_>>()?;
+    let path = args.path.as_ref().map(std::path::absolute).transpose()?;
+    let volume = args.path.as_deref().map(volume_of).transpose();
+    let number = volume.as_ref().ok().copied().flatten();
+    let mut scopes = path.map_or(vec![Scope::All], |path| orders::saved_at(&path, number));
+    let is_saved = !scopes.is_empty();
+    if !is_saved {
+        scopes.extend(number.map(Scope::Device));
+    }
+    let is_root = rustix::process::geteuid().is_root();
+    ensure!(is_root || !is_saved || !sysfs::is_loaded(), NEEDS_ROOT);
+    // First, so that the watcher does not enable again what is disabled below.
+    let noted = orders::give(&scopes, &gpus, true);
+
+    let mut forgotten = 0;
+    if args.save {
+        saved::update(saved::FILE.as_ref(), |volumes| {
+            let before = volumes.len();
+            volumes
+                .retain(|saved| !args.all && !scopes.contains(&Scope::Saved(saved.path.clone())));
+            forgotten = before - volumes.len();
+        })?;
+    }
     let mut pairs = match volume {
-        Err(_) if forgotten > 0 => Vec::new(),
+        Err(_) if is_saved => Vec::new(),
         Err(error) => return Err(error),
         Ok(_) if !sysfs::is_loaded() => Vec::new(),
         Ok(volume) => (sysfs::pairs()
@@ -84,9 +109,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     pairs.retain(|pair| gpus.is_empty() || gpus.contains(&pair.gpu));
     for pair in &pairs {
         match sysfs::disable(pair.gpu, pair.volume) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!("disabling a volume takes root: use sudo")
-            }
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!(NEEDS_ROOT),
             other => other.with_context(|| format!("cannot disable {}", pair.name))?,
         }
     }
@@ -94,6 +117,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         disabled: pairs,
         forgotten,
     })?;
+    noted.context("`gpudio watch` may enable the volume again")?;
     Ok(Status::DONE)
 }
 

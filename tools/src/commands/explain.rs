@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use gpudio::cuda::Gpu;
 use gpudio::kernel::{Module, PciAddress, Refusal};
 use gpudio::{Direction, Engine, Reason, Route};
 use serde::Serialize;
 
-use crate::advice::fix_for;
+use crate::advice::fix_on;
 use crate::exit::Status;
 use crate::host::Host;
 use crate::host::block::{Block, volume_number};
@@ -21,6 +21,7 @@ use crate::host::pairing::{Path, Reach};
 use crate::output::table::Table;
 use crate::output::units::{self, MIB, parse_size};
 use crate::output::{Format, Page, Report, Shown, bad, caution, good, listed, shown};
+use crate::repair::Damage;
 use crate::{datafile, gpu};
 
 /// Say which route a file takes to each GPU, and why
@@ -66,6 +67,8 @@ pub struct Explained {
     /// Whether a read would find the range in the page cache.
     cached: bool,
     layers: Vec<Layer>,
+    /// The drives that have left the bus, as a clause.
+    missing: Option<String>,
     gpus: Vec<GpuVerdict>,
 }
 
@@ -115,6 +118,15 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 }
 
 pub fn explain(args: &Args) -> Result<Explained> {
+    let damage = Damage::at(&args.file);
+    plan(args, damage.as_ref()).map_err(|error| match damage {
+        // The file itself may be out of reach by now.
+        Some(Damage { cause, fix }) => anyhow!("{error:#}; {cause}; fix: {fix}"),
+        None => error,
+    })
+}
+
+fn plan(args: &Args, damage: Option<&Damage>) -> Result<Explained> {
     let file = datafile::open(&args.file, File::options().read(true).write(args.write))?;
     let (direction, len) = (
         if args.write {
@@ -158,9 +170,10 @@ pub fn explain(args: &Args) -> Result<Explained> {
             route,
             reason,
             obstacle,
-            fix: obstacle
-                .or(reason)
-                .map(|reason| fix_for(reason, &args.file)),
+            fix: obstacle.or(reason).map(|reason| match (reason, damage) {
+                (Reason::Module(_), Some(damage)) => damage.fix.clone(),
+                _ => fix_on(reason, &args.file, volume.as_ref()),
+            }),
             pieces,
         })
     };
@@ -170,6 +183,7 @@ pub fn explain(args: &Args) -> Result<Explained> {
         bytes,
         cached,
         layers: layers(&host, mount.as_ref(), volume.as_ref(), &file, &gpus[0]),
+        missing: damage.map(|damage| damage.cause.clone()),
         gpus: gpus.iter().map(judge).collect::<Result<_>>()?,
     })
 }
@@ -209,7 +223,11 @@ fn layers(
         let refusal = known
             .and_then(|device| device.refusal)
             .filter(|r| *r != Refusal::Unreachable);
-        host.layer_obstacle(block).or(refusal).map(Reason::from)
+        let missing = (!block.missing.is_empty()).then_some(Refusal::MissingDevice);
+        host.layer_obstacle(block)
+            .or(missing)
+            .or(refusal)
+            .map(Reason::from)
     };
     let file_system = mount.map(|mount| Layer {
         depth: 0,
@@ -261,6 +279,9 @@ impl Report for Explained {
             table.row([name, layer.kind.clone(), state]);
         }
         page.table(2, &table);
+        if let Some(missing) = &self.missing {
+            page.hanging(&bad("  missing: "), missing);
+        }
         for gpu in &self.gpus {
             page.heading(&gpu.title);
             let path = |DrivePath { drive, path }: &DrivePath| match path.reach {

@@ -13,3 +13,4 @@ pub mod run;
 pub mod stats;
 pub mod topology;
 pub mod tune;
+pub mod watch;

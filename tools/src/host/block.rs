@@ -73,8 +73,21 @@ pub struct Block {
     pub kind: Kind,
     /// The devices directly below.
     pub lower: Vec<Block>,
+    /// The names of the devices that it still lists below itself, though they have left the bus.
+    #[serde(skip)]
+    pub missing: Vec<String>,
     #[serde(skip)]
     pub node: Node,
+}
+
+/// What a member does for its md array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Member {
+    /// It holds the data of this slot.
+    InSync(usize),
+    Rebuilding,
+    Spare,
+    Failed,
 }
 
 impl Block {
@@ -93,6 +106,8 @@ impl Block {
         } else {
             (Kind::of_disk(&node), node.list("slaves"))
         };
+        let (below, missing): (Vec<_>, Vec<_>) =
+            below.into_iter().partition(|link| link.path().exists());
         let lower = below.iter().map(|link| Block::read(link, depth + 1));
         Some(Block {
             name: node.name(),
@@ -100,6 +115,7 @@ impl Block {
             bytes: node.number::<u64>("size")?.saturating_mul(SECTOR),
             kind,
             lower: lower.collect::<Option<_>>()?,
+            missing: missing.iter().map(Node::name).collect(),
             node,
         })
     }
@@ -137,6 +153,33 @@ impl Block {
         legs
     }
 
+    /// The role of a device directly below, if this is an md array.
+    pub fn role_of(&self, member: &Block) -> Option<Member> {
+        let node = self.node.join(format!("md/dev-{}", member.name));
+        let state = node.text("state")?;
+        let has = |word| state.split(',').any(|own| own == word);
+        Some(match node.number("slot") {
+            _ if has("faulty") => Member::Failed,
+            Some(slot) if has("in_sync") => Member::InSync(slot),
+            Some(_) => Member::Rebuilding,
+            None => Member::Spare,
+        })
+    }
+
+    /// Each member that is not in sync, of any array at or below this device, after its array.
+    pub fn idle_members(&self) -> Vec<(&Block, &Block, Member)> {
+        let mut idle = Vec::new();
+        for (_, array) in self.layers() {
+            for member in &array.lower {
+                match array.role_of(member) {
+                    None | Some(Member::InSync(_)) => {}
+                    Some(role) => idle.push((array, member, role)),
+                }
+            }
+        }
+        idle
+    }
+
     /// The controllers of all NVMe drives at or below this device.
     pub fn controllers(&self) -> Vec<&Controller> {
         let legs = self.legs().into_iter();
@@ -149,9 +192,12 @@ impl Block {
 
     /// Whether some layer keeps several copies of the data.
     pub fn is_mirrored(&self) -> bool {
-        self.layers().iter().any(|(_, block)| {
-            matches!(&block.kind, Kind::Md { level } if level == "raid1" || level == "raid10")
-        })
+        self.layers().iter().any(|(_, block)| block.is_mirror())
+    }
+
+    /// Whether this one layer does.
+    pub fn is_mirror(&self) -> bool {
+        matches!(&self.kind, Kind::Md { level } if level == "raid1" || level == "raid10")
     }
 
     pub fn uses_device_mapper(&self) -> bool {

@@ -7,6 +7,7 @@ mod obstacle;
 pub mod pairing;
 pub mod pci;
 pub mod sysroot;
+pub mod verdicts;
 
 use std::path::PathBuf;
 

@@ -63,21 +63,40 @@ impl Mount {
         if let Some(mount) = mounts.iter().find(|mount| Some(mount.id) == id) {
             return Some(mount.clone());
         }
-        // Kernels before 5.8 give no mount ID. Of equal mount points the last one covers the others.
-        let path = path.canonicalize().ok()?;
-        (mounts.into_iter())
+        // Kernels before 5.8 give no mount ID, nor does a file system that has shut down, which may
+        // fail every look-up too.
+        let path = match path.canonicalize() {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => std::path::absolute(path),
+            resolved => resolved,
+        };
+        Mount::above(&mounts, &path.ok()?).cloned()
+    }
+
+    /// The mount that holds a path without links. Of equal mount points the last covers the others.
+    pub fn above<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+        (mounts.iter())
             .filter(|mount| path.starts_with(&mount.point))
             .max_by_key(|mount| mount.point.as_os_str().len())
     }
 
     /// The block device under the file system.
     pub fn volume(&self, root: &Node) -> Option<Block> {
+        if self.device.major != 0 {
+            // Never by name: another drive may have taken that of one which has left.
+            return Block::numbered(root, self.device);
+        }
         // btrfs reports a number of its own, and names the device only as the source.
         let source = || root.join(&self.source).resolved();
-        Block::numbered(root, self.device).or_else(|| {
-            let name = self.source.starts_with("/dev").then(source)??.name();
-            Block::named(root, &name)
-        })
+        let name = self.source.starts_with("/dev").then(source)??.name();
+        Block::named(root, &name)
+    }
+
+    /// Whether the block device under the file system has left the bus.
+    pub fn has_lost_its_device(&self, root: &Node) -> bool {
+        // A container may show no block devices at all.
+        self.device.major != 0
+            && !root.has(&format!("sys/dev/block/{}", self.device))
+            && !root.list("sys/dev/block").is_empty()
     }
 
     pub fn has_option(&self, option: &str) -> bool {

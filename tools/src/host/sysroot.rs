@@ -1,6 +1,7 @@
 //! Reads `/sys`, `/proc` and their like, of this host or of a copy. Whatever is missing is `None`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -44,6 +45,11 @@ impl Node {
 
     pub fn has(&self, path: &str) -> bool {
         self.join(path).0.exists()
+    }
+
+    /// The inode of a file, folder or link. sysfs gives a new one to whatever it creates again.
+    pub fn inode(&self, path: &str) -> Option<u64> {
+        Some(self.join(path).0.symlink_metadata().ok()?.ino())
     }
 
     pub fn bytes(&self, path: &str) -> Option<Vec<u8>> {

@@ -8,7 +8,7 @@ use gpudio::kernel::DeviceNumber;
 
 use super::Setback;
 use super::dm::{self, OtherTarget, Segment};
-use crate::host::block::{Block, Kind, SECTOR};
+use crate::host::block::{Block, Kind, Member, SECTOR};
 
 /// An offset on a drive.
 pub type Place = (DeviceNumber, u64);
@@ -138,18 +138,33 @@ fn members(array: &Block) -> Result<Vec<Option<Layout>>, Setback> {
     for block in &array.lower {
         // A spare is checked too, since it may join at any time.
         let layout = Layout::of(block)?;
-        let node = array.node.join(format!("md/dev-{}", block.name));
-        let in_sync = node.text("state").is_some_and(|s| s.contains("in_sync"));
-        let slot = node.number::<usize>("slot").filter(|_| in_sync);
-        if let Some(member) = slot.and_then(|slot| members.get_mut(slot)) {
-            let start = node.number::<u64>("offset").unwrap_or(0) * SECTOR;
+        let Some(Member::InSync(slot)) = array.role_of(block) else {
+            continue;
+        };
+        if let Some(member) = members.get_mut(slot) {
+            let offset = format!("md/dev-{}/offset", block.name);
+            let start = array.node.number::<u64>(&offset).unwrap_or(0) * SECTOR;
             *member = Some(Layout::Shifted(start, Box::new(layout)));
         }
     }
     Ok(members)
 }
 
+/// Whether these slots of an md array hold a copy of all its data; `None` if sysfs does not tell.
+pub fn slots_suffice(array: &Block, level: &str, slots: &[usize]) -> Option<bool> {
+    let members = array.node.number("md/raid_disks").filter(|&n| n > 0)?;
+    Some(Geometry::read(array, level, members)?.is_covered_by(slots, members))
+}
+
 impl Geometry {
+    fn is_covered_by(self, slots: &[usize], members: u64) -> bool {
+        // The pattern repeats after as many chunks as there are members.
+        (0..members).all(|chunk| {
+            let mut copies = self.copies(chunk * self.chunk, members);
+            copies.any(|(slot, _)| slots.contains(&(slot as usize)))
+        })
+    }
+
     fn read(array: &Block, level: &str, members: u64) -> Option<Geometry> {
         let stripes = Geometry {
             chunk: array.node.number::<u64>("md/chunk_size")?.max(4096),
@@ -218,6 +233,19 @@ mod tests {
         assert_eq!(copies(2, 1, false, 3, 1), [(2, 0), (0, 1)], "near");
         assert_eq!(copies(1, 2, false, 4, 7), [(3, 1), (0, 51)], "far");
         assert_eq!(copies(1, 2, true, 4, 7), [(3, 2), (0, 3)], "offset");
+    }
+
+    #[test]
+    fn a_raid10_survives_the_loss_of_one_member_of_each_mirror() {
+        let near = Geometry {
+            chunk: 4096,
+            near: 2,
+            far: 1,
+            far_is_offset: false,
+            member_bytes: 1 << 20,
+        };
+        assert!(near.is_covered_by(&[0, 3], 4) && near.is_covered_by(&[1, 2], 3));
+        assert!(!near.is_covered_by(&[0, 1], 4) && !near.is_covered_by(&[1], 3));
     }
 
     #[test]

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use gpudio::Reason;
 use gpudio::cuda::Gpu;
-use gpudio::kernel::{Module, PairFlags, Refusal, Verdict};
+use gpudio::kernel::{Module, PairFlags, PciAddress, Refusal, Verdict};
 
 use crate::datafile::DataFile;
 use crate::host::block::{Block, volume_number};
@@ -27,12 +27,14 @@ use crate::host::sysroot::Node;
 use crate::output::shown;
 use crate::output::units::MIB;
 use layout::Layout;
+pub use layout::slots_suffice;
 use multipath::RoundRobin;
 use trial::Trial;
 use window::Window;
 
 const MIN_BYTES: u64 = 2 * MIB;
 const MAX_BYTES: u64 = 256 * MIB;
+pub const CHANGED: &str = "the volume changed during the proof; try again";
 
 /// Why a proof did not pass.
 #[derive(Debug)]
@@ -113,26 +115,46 @@ impl Subject {
         })
     }
 
+    /// Whether a proof may write to it at all.
+    pub fn is_writable(&self) -> bool {
+        self.folder.is_ok()
+    }
+
     /// `allowed` holds the opt-ins that root has given.
     pub fn prove(&self, module: &Module, gpu: &Gpu, allowed: PairFlags) -> Result<Proof, Setback> {
         let address = gpu.pci_address().ok_or(Reason::from(Refusal::NoSuchGpu))?;
         let module = module.trial();
-        let verdict =
-            (module.query(self.probe.as_fd(), address)).context("cannot ask the module")?;
-        let needs = admit(&verdict, allowed).map_err(Reason::from)?;
-        let volume = self
-            .volume
-            .as_ref()
+        let ask = || (module.query(self.probe.as_fd(), address)).context("cannot ask the module");
+        let before = ask()?;
+        match self.move_data(&module, gpu, address, &before, allowed) {
+            // A drive that leaves in the middle says nothing about peer-to-peer DMA.
+            Err(Setback::Lost(_)) if ask()?.layout != before.layout => Err(anyhow!(CHANGED).into()),
+            outcome => outcome,
+        }
+    }
+
+    fn move_data(
+        &self,
+        module: &Module,
+        gpu: &Gpu,
+        address: PciAddress,
+        verdict: &Verdict,
+        allowed: PairFlags,
+    ) -> Result<Proof, Setback> {
+        let needs = admit(verdict, allowed).map_err(Reason::from)?;
+        // Read after the module's fingerprint, so that a leg which has joined since is proved too.
+        let volume = &(self.volume.as_ref())
+            .and_then(|volume| Block::numbered(&Node::live(), volume.number))
             .context("sysfs does not show the volume")?;
         let layout = Layout::of(volume)?;
         let len = (2 * layout.stripe_bytes()).clamp(MIN_BYTES, MAX_BYTES);
         let mut trial = Trial {
-            window: Window::new(&module, gpu, address, len.next_multiple_of(MIB))?,
+            window: Window::new(module, gpu, address, len.next_multiple_of(MIB))?,
             volume,
             layout,
         };
         let _all_paths = RoundRobin::start(volume)?;
-        trial.read_drives(self.folder.is_ok())?;
+        trial.read_drives(self.is_writable())?;
 
         let mirror_off = needs.mirror_writes && !allowed.mirror_writes;
         let unwritten = match (&self.folder, verdict.write) {
@@ -161,7 +183,7 @@ impl Subject {
 }
 
 /// The opt-ins that the volume calls for, if it may be read with those that were given.
-fn admit(verdict: &Verdict, allowed: PairFlags) -> Result<PairFlags, Refusal> {
+pub fn admit(verdict: &Verdict, allowed: PairFlags) -> Result<PairFlags, Refusal> {
     verdict.read?;
     match verdict.opt_ins {
         PairFlags { lvm: true, .. } if !allowed.lvm => Err(Refusal::LvmOff),

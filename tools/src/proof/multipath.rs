@@ -1,25 +1,34 @@
 //! Makes a multipath drive use all its paths, and tells which of them carried a transfer.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
 use crate::host::block::{Block, Controller};
+use crate::lock;
 use crate::output::{shown, warn};
 
 /// While it lives, the multipath drives of a volume take their paths in turn.
-pub struct RoundRobin(Vec<(PathBuf, String)>);
+pub struct RoundRobin {
+    policies: Vec<(PathBuf, String)>,
+    /// Keeps another proof from taking our policy for the one that it must put back.
+    lock: Option<File>,
+}
 
 impl RoundRobin {
     pub fn start(volume: &Block) -> Result<RoundRobin> {
-        let mut changed = RoundRobin(Vec::new());
+        let mut changed = RoundRobin {
+            policies: Vec::new(),
+            lock: None,
+        };
         for drive in volume.legs().iter().filter(|d| d.controllers().len() > 1) {
+            changed.lock = changed.lock.take().or_else(|| lock::take("iopolicy"));
             let file = drive.node.path().join("device/iopolicy");
             let failed = || format!("cannot make {} use all its paths", drive.name);
             let policy = fs::read_to_string(&file).with_context(failed)?;
             fs::write(&file, "round-robin").with_context(failed)?;
-            changed.0.push((file, policy));
+            changed.policies.push((file, policy));
         }
         Ok(changed)
     }
@@ -28,7 +37,7 @@ impl RoundRobin {
 impl Drop for RoundRobin {
     fn drop(&mut self) {
         // Backwards, because drives of one subsystem share the file.
-        for (file, policy) in self.0.iter().rev() {
+        for (file, policy) in self.policies.iter().rev() {
             if let Err(error) = fs::write(file, policy) {
                 warn(format!(
                     "cannot put {} back to {policy}: {error}",

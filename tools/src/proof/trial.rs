@@ -13,7 +13,7 @@ use super::layout::Layout;
 use super::window::{Spot, Window};
 use super::{Setback, extents, multipath};
 use crate::datafile::{self, Aligned, BLOCK, DataFile};
-use crate::host::block::Block;
+use crate::host::block::{Block, Member};
 use crate::output::listed;
 use crate::output::units::MIB;
 use crate::pattern::{Pattern, first_difference};
@@ -40,6 +40,13 @@ impl Trial<'_> {
             // The scratch file covers a lone drive, even in a container that lacks its node.
             return Ok(());
         }
+        // A failed member may be unreadable. md sends it nothing, and its return ends the verdict.
+        for (_, member, role) in self.volume.idle_members() {
+            if role == Member::Failed {
+                let failed = member.legs();
+                devices.retain(|leg| failed.iter().all(|own| own.number != leg.number));
+            }
+        }
         if !has_files && !self.volume.lower.is_empty() {
             devices.push(self.volume);
         }
@@ -59,7 +66,8 @@ impl Trial<'_> {
             })?;
             if device.lower.is_empty() && !idle.is_empty() {
                 return Err(Setback::Unprovable(format!(
-                    "{} sends nothing through {}, so that path cannot be proved",
+                    "{} sends nothing through {}, so that path cannot be proved: bring it back \
+                     up, or remove it",
                     device.name,
                     listed(idle)
                 )));

@@ -9,14 +9,15 @@ use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::settings::DenyList;
 use serde::Serialize;
 
-use super::finding::{Finding, Level};
-use crate::advice::fix_for;
+use super::finding::{Finding, Level, grouped};
+use crate::advice::fix_on;
 use crate::host::Host;
 use crate::host::block::Block;
 use crate::host::mounts::Mount;
 use crate::host::pairing::Reach;
-use crate::host::pci::Device;
+use crate::host::verdicts;
 use crate::output::{Shown, listed, shown};
+use crate::repair::Damage;
 
 /// A mount's own standing, whatever else on the host is in the way.
 #[derive(Serialize)]
@@ -39,7 +40,10 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
     let mut mounts: Vec<Mount> = Vec::new();
     for path in paths {
         let missing = || format!("cannot use {}", shown(path));
-        path.metadata().with_context(missing)?;
+        // A file system whose drive has gone may fail even this.
+        if Damage::at(path).is_none() {
+            path.metadata().with_context(missing)?;
+        }
         mounts.push(Mount::holding(path).with_context(missing)?);
     }
     if paths.is_empty() {
@@ -79,25 +83,32 @@ fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Stan
         title += &format!(" on {}, {}", volume.name, volume.describe());
     }
     title += ")";
+    let damage = Damage::under(&host.root, mount);
+    let own = (volume.as_ref()).map_or(Vec::new(), |volume| verdicts::deciding(pairs, volume));
     let verdict = match (host.file_system_obstacle(mount), &volume) {
         _ if is_denied(mount, volume.as_ref(), deny) => Err(Reason::Denied),
         (Some(obstacle), _) => Err(obstacle),
+        _ if damage.is_some() => Err(Refusal::MissingDevice.into()),
         (None, None) => Err(Refusal::DeviceNoP2p.into()),
-        (None, Some(volume)) => enabled_pairs(host, volume, pairs).map_err(Reason::from),
+        (None, Some(volume)) => enabled_pairs(host, volume, &own).map_err(Reason::from),
     };
-    let names =
-        |enabled: &[(&Device, &Pair)]| enabled.iter().map(|(gpu, _)| host.gpu_name(gpu)).collect();
+    let names = |enabled: &[&Pair]| enabled.iter().map(|pair| gpu_name(host, pair)).collect();
     let gpus: Vec<String> = verdict.as_deref().map(names).unwrap_or_default();
     let (level, text, reason) = match (verdict, &volume) {
         (Ok(enabled), Some(volume)) => {
-            let writes = |(_, pair): &(_, &Pair)| match pair.flags {
+            let writes = |pair: &&Pair| match pair.flags {
                 flags if flags.read_only => Some(Refusal::EnabledReadOnly),
                 flags if volume.is_mirrored() && !flags.mirror_writes => {
                     Some(Refusal::MirrorWritesOff)
                 }
                 _ => None,
             };
-            let text = format!("enabled for {}", listed(&gpus));
+            let mut text = format!("enabled for {}", listed(&gpus));
+            let refused =
+                |pair: &&Pair| Some((gpu_name(host, pair), verdicts::describe_refusal(pair)?));
+            for (names, why) in grouped(own.iter().filter_map(refused)) {
+                text += &format!(" (not for {names}: {why})");
+            }
             match enabled
                 .iter()
                 .find_map(writes)
@@ -117,13 +128,19 @@ fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Stan
                 Reason::Module(Refusal::NotEnabled | Refusal::VerdictLapsed) => Level::Todo,
                 _ => Level::NoDirect,
             };
-            (level, reason.to_string(), Some(reason))
+            let mut pairs = own.iter().copied();
+            let pair = pairs.find(|pair| verdicts::refusal(pair).map(Reason::from) == Some(reason));
+            let text = pair.and_then(verdicts::describe_refusal);
+            (level, text.unwrap_or(reason.to_string()), Some(reason))
         }
     };
-    let fix = reason.map(|reason| match (level, &volume) {
-        (Level::Todo, Some(volume)) => enable_command(volume, &mount.point),
-        _ => fix_for(reason, &mount.point),
-    });
+    let (text, fix) = match damage.filter(|_| reason == Some(Refusal::MissingDevice.into())) {
+        Some(damage) => (damage.cause, Some(damage.fix)),
+        None => (
+            text,
+            reason.map(|reason| fix_on(reason, &mount.point, volume.as_ref())),
+        ),
+    };
     Standing {
         path: shown(&mount.point),
         file_system: mount.kind.clone(),
@@ -138,16 +155,21 @@ fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Stan
     }
 }
 
-/// The pairs that the module serves; at least one.
+fn gpu_name(host: &Host, pair: &Pair) -> String {
+    let address = pair.gpu.to_string();
+    host.pci
+        .get(&address)
+        .map_or(address, |gpu| host.gpu_name(gpu))
+}
+
+/// Those of a volume's pairs that the module serves; at least one.
 fn enabled_pairs<'a>(
-    host: &'a Host,
+    host: &Host,
     volume: &Block,
-    pairs: &'a [Pair],
-) -> Result<Vec<(&'a Device, &'a Pair)>, Refusal> {
-    let own = || pairs.iter().filter(|pair| pair.volume == volume.number);
-    let served = own().filter(|pair| !pair.lapsed && !pair.flags.failed);
-    let with_gpu = |pair: &'a Pair| Some((host.pci.get(&pair.gpu.to_string())?, pair));
-    let enabled: Vec<_> = served.filter_map(with_gpu).collect();
+    own: &[&'a Pair],
+) -> Result<Vec<&'a Pair>, Refusal> {
+    let is_served = |pair: &&Pair| verdicts::refusal(pair).is_none();
+    let enabled: Vec<&Pair> = own.iter().copied().filter(is_served).collect();
     if !enabled.is_empty() {
         return Ok(enabled);
     }
@@ -155,28 +177,20 @@ fn enabled_pairs<'a>(
         host.worst_path(gpu, volume)
             .is_some_and(|path| path.reach == Reach::Unreachable)
     };
+    let some = |refusal| {
+        own.iter()
+            .any(|pair| verdicts::refusal(pair) == Some(refusal))
+    };
     Err(match host.volume_obstacle(volume) {
         Some(obstacle) => obstacle,
-        None if own().any(|pair| pair.flags.failed && !pair.lapsed) => Refusal::ProofFailed,
+        None if some(Refusal::ProofFailed) => Refusal::ProofFailed,
         None if host.gpus().next().is_some() && host.gpus().all(is_cut_off) => Refusal::Unreachable,
-        None if own().next().is_some() => Refusal::VerdictLapsed,
+        None if some(Refusal::VerdictLapsed) => Refusal::VerdictLapsed,
+        None if some(Refusal::NoGpuDriver) => Refusal::NoGpuDriver,
+        None if some(Refusal::NoSuchGpu) => Refusal::NoSuchGpu,
+        None if some(Refusal::Unknown) => Refusal::Unknown,
         None => Refusal::NotEnabled,
     })
-}
-
-/// The command that enables a volume, with the flags that it calls for.
-fn enable_command(volume: &Block, path: &Path) -> String {
-    let flags = [
-        (volume.uses_device_mapper(), " --lvm"),
-        (volume.uses_fabrics(), " --nvmeof"),
-        (volume.is_mirrored(), " --mirror-writes"),
-    ];
-    let flags: String = flags
-        .iter()
-        .filter(|(on, _)| *on)
-        .map(|(_, flag)| *flag)
-        .collect();
-    format!("run `sudo gpudio enable{flags} {}`", shown(path).quoted())
 }
 
 fn is_denied(mount: &Mount, volume: Option<&Block>, deny: &DenyList) -> bool {

@@ -1,26 +1,31 @@
 //! `gpudio enable`: proves a volume with each GPU, and records the verdicts in the module.
 
+pub mod orders;
 pub mod saved;
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpudio::Reason;
 use gpudio::cuda::Gpu;
-use gpudio::kernel::{Module, PairFlags, PciAddress, Refusal, sysfs};
+use gpudio::kernel::{DeviceNumber, Module, PairFlags, PciAddress, Refusal, sysfs};
 use serde::{Deserialize, Serialize};
 
 use crate::advice::fix_for;
 use crate::exit::Status;
-use crate::gpu;
+use crate::host::block::{Block, volume_number};
 use crate::host::mounts::Mount;
 use crate::host::sysroot::Node;
 use crate::host::{WRITE_COMBINING_FIX, WRITE_COMBINING_RISK, maps_bar_write_combined};
 use crate::output::{
     Format, Page, Report, Shown, bad, caution, good, listed, progress, shown, warn,
 };
-use crate::proof::{Setback, Subject};
+use crate::proof::{CHANGED, Setback, Subject};
+use crate::repair::{Damage, idle_member_fix};
+use crate::{gpu, lock};
+use orders::{Orders, Scope};
 use saved::Volume;
 
 /// Prove that data really moves between a volume and the GPUs, then allow it
@@ -32,7 +37,7 @@ use saved::Volume;
 #[command(after_help = "\
 Examples:
   sudo gpudio enable /mnt/nvme
-  sudo gpudio enable --save --mirror-writes /data    and again at each boot
+  sudo gpudio enable --save --mirror-writes /data    and again at each boot, and after a change
   sudo gpudio enable --gpu 0 /dev/nvme1n1")]
 pub struct Args {
     /// A folder or file on the volume, or a block device
@@ -43,7 +48,7 @@ pub struct Args {
     gpus: Vec<String>,
     #[command(flatten)]
     opt_ins: OptIns,
-    /// Add the volume to /etc/gpudio/volumes.json, for gpudio-enable.service
+    /// Add the volume to /etc/gpudio/volumes.json, to be proved again at boot and after a change
     #[arg(long)]
     save: bool,
     /// Prove every volume in that file
@@ -51,7 +56,7 @@ pub struct Args {
     saved: bool,
 }
 
-#[derive(clap::Args, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(clap::Args, Clone, Copy, Debug, Default, Hash, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct OptIns {
     /// Also prove and allow writes to md raid1 and raid10
@@ -65,8 +70,26 @@ pub struct OptIns {
     nvmeof: bool,
 }
 
+impl OptIns {
+    pub fn flags(self) -> PairFlags {
+        PairFlags {
+            mirror_writes: self.mirror_writes,
+            lvm: self.lvm,
+            nvmeof: self.nvmeof,
+            ..PairFlags::default()
+        }
+    }
+}
+
+/// Who wants a volume proved. Only root in person may overrule `gpudio disable`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    Root,
+    Watcher,
+}
+
 #[derive(Default, Serialize)]
-struct Enabled {
+pub struct Enabled {
     volumes: Vec<VolumeResult>,
     /// The GPU's driver maps the BAR write-combined, which the module's pages may disturb.
     write_combining_risk: bool,
@@ -105,6 +128,19 @@ enum PairVerdict {
 }
 
 impl PairResult {
+    fn new(gpu: &Gpu, verdict: PairVerdict) -> PairResult {
+        PairResult {
+            gpu: gpu.ordinal(),
+            pci_address: gpu.pci_address(),
+            title: gpu::title(gpu),
+            verdict,
+            legs: Vec::new(),
+            reason: None,
+            detail: None,
+            fix: None,
+        }
+    }
+
     fn is_enabled(&self) -> bool {
         matches!(self.verdict, PairVerdict::ReadWrite | PairVerdict::ReadOnly)
     }
@@ -131,7 +167,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             opt_ins: args.opt_ins,
             ..Volume::default()
         };
-        status = enable(&module, &volume, &mut report)?;
+        status = enable_for_root(&module, &volume, &mut report)?;
+        let (path, gpus) = (volume.path.clone(), volume.addresses());
         report.saved = args.save && status == Status::DONE;
         if report.saved {
             saved::update(saved::FILE.as_ref(), |volumes| {
@@ -139,10 +176,12 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
                 volumes.push(volume);
             })?;
         }
+        orders::give(&orders::saved_at(&path, device_of(&path)), &gpus, false)?;
     } else {
+        orders::give(&[Scope::All], &[], false)?;
         // One volume that is missing must not cost the others their direct route.
         for volume in saved::load(saved::FILE.as_ref())? {
-            let own = enable(&module, &volume, &mut report).unwrap_or_else(|error| {
+            let own = enable_for_root(&module, &volume, &mut report).unwrap_or_else(|error| {
                 warn(format!("{}: {error:#}", shown(&volume.path)));
                 Status::FAILED
             });
@@ -156,7 +195,30 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     Ok(status)
 }
 
-fn enable(module: &Module, volume: &Volume, report: &mut Enabled) -> Result<Status> {
+fn device_of(path: &Path) -> Option<DeviceNumber> {
+    Some(volume_number(&path.metadata().ok()?))
+}
+
+/// Waits until no other proof runs on the volume. Two would compete for its free space, and the
+/// watcher's verdict could replace root's.
+pub fn take_turn(path: &Path) -> Option<File> {
+    lock::take(&format!("proof-{}", device_of(path)?))
+}
+
+fn enable_for_root(module: &Module, volume: &Volume, report: &mut Enabled) -> Result<Status> {
+    let _turn = take_turn(&volume.path);
+    let gpus = gpu::chosen(&volume.gpus)?;
+    enable(module, volume, &gpus, Caller::Root, report)
+}
+
+/// Proves a volume with each of `gpus`. The caller has taken its turn.
+pub fn enable(
+    module: &Module,
+    volume: &Volume,
+    gpus: &[Gpu],
+    caller: Caller,
+    report: &mut Enabled,
+) -> Result<Status> {
     if let (Some(wanted), Some(mount)) = (&volume.mount, Mount::holding(&volume.path)) {
         ensure!(
             *wanted == mount.point,
@@ -164,12 +226,24 @@ fn enable(module: &Module, volume: &Volume, report: &mut Enabled) -> Result<Stat
             shown(wanted)
         );
     }
-    let (subject, gpus) = (Subject::at(&volume.path)?, gpu::chosen(&volume.gpus)?);
-    let bar = progress::steps(gpus.len() as u64, "proving");
-    let pairs = bar
-        .wrap_iter(gpus.iter())
-        .map(|gpu| prove(module, &subject, gpu, volume));
-    let pairs: Vec<PairResult> = pairs.collect::<Result<_>>()?;
+    let (block, pairs): (_, Vec<PairResult>) = if let Some(damage) = Damage::at(&volume.path) {
+        let refuse = |gpu| PairResult {
+            reason: Some(Refusal::MissingDevice.into()),
+            detail: Some(damage.cause.clone()),
+            fix: Some(damage.fix.clone()),
+            ..PairResult::new(gpu, PairVerdict::Refused)
+        };
+        let block = device_of(&volume.path).and_then(|n| Block::numbered(&Node::live(), n));
+        (block, gpus.iter().map(refuse).collect())
+    } else {
+        let subject = Subject::at(&volume.path)?;
+        let bar = progress::steps(gpus.len() as u64, "proving");
+        let pairs = bar
+            .wrap_iter(gpus.iter())
+            .map(|gpu| prove(module, &subject, gpu, volume, caller));
+        let pairs = pairs.collect::<Result<_>>()?;
+        (subject.volume, pairs)
+    };
     // On a large host some GPUs are out of any one drive's reach, and that is no failure.
     let excused =
         |pair: &PairResult| volume.gpus.is_empty() && pair.verdict == PairVerdict::Refused;
@@ -177,78 +251,74 @@ fn enable(module: &Module, volume: &Volume, report: &mut Enabled) -> Result<Stat
         && pairs.iter().all(|pair| pair.is_enabled() || excused(pair));
     report.volumes.push(VolumeResult {
         path: shown(&volume.path),
-        volume: subject.volume.as_ref().map(|block| block.name.clone()),
-        kind: subject
-            .volume
-            .map(|block| block.describe())
-            .unwrap_or_default(),
+        kind: block.as_ref().map(Block::describe).unwrap_or_default(),
+        volume: block.map(|block| block.name),
         gpus: pairs,
     });
     Ok(Status::holds(holds))
 }
 
 /// Proves one pair and records the verdict.
-fn prove(module: &Module, subject: &Subject, gpu: &Gpu, volume: &Volume) -> Result<PairResult> {
-    let allowed = PairFlags {
-        mirror_writes: volume.opt_ins.mirror_writes,
-        lvm: volume.opt_ins.lvm,
-        nvmeof: volume.opt_ins.nvmeof,
-        ..PairFlags::default()
-    };
-    let pair = gpu
-        .pci_address()
-        .zip(subject.volume.as_ref().map(|block| block.number));
+fn prove(
+    module: &Module,
+    subject: &Subject,
+    gpu: &Gpu,
+    volume: &Volume,
+    caller: Caller,
+) -> Result<PairResult> {
+    let (allowed, block) = (volume.opt_ins.flags(), subject.volume.as_ref());
+    let pair = gpu.pci_address().zip(block.map(|block| block.number));
     let record = |flags, layout| {
         let (address, number) = pair.context("the pair has no address")?;
+        let _lock = orders::lock();
+        ensure!(
+            caller == Caller::Root
+                || !Orders::load()?.forbid(&volume.path, Some(number), Some(address)),
+            "root disabled the volume during the proof"
+        );
         sysfs::enable(address, number, flags, layout).map_err(|error| match error.kind() {
-            ErrorKind::StaleNetworkFileHandle => {
-                anyhow::anyhow!("the volume changed during the proof; try again")
-            }
+            ErrorKind::StaleNetworkFileHandle => anyhow::anyhow!(CHANGED),
             _ => anyhow::Error::new(error).context("cannot record the verdict in the module"),
         })
     };
-    let (verdict, legs, reason, detail) = match subject.prove(module, gpu, allowed) {
+    let not_enabled = |verdict, reason: Option<Reason>, detail| PairResult {
+        reason,
+        detail: Some(detail),
+        fix: reason.map(|reason| fix_for(reason, &volume.path)),
+        ..PairResult::new(gpu, verdict)
+    };
+    Ok(match subject.prove(module, gpu, allowed) {
         Ok(proof) => {
             record(proof.flags, Some(proof.layout))?;
             let verdict = match proof.no_writes {
                 None => PairVerdict::ReadWrite,
                 Some(_) => PairVerdict::ReadOnly,
             };
-            (verdict, proof.legs, None, proof.no_writes)
+            let without_writes = block.filter(|_| proof.flags.read_only && subject.is_writable());
+            PairResult {
+                legs: proof.legs,
+                detail: proof.no_writes,
+                fix: without_writes.and_then(|block| idle_member_fix(block, &volume.path)),
+                ..PairResult::new(gpu, verdict)
+            }
         }
         Err(Setback::Lost(detail)) => {
-            record(
-                PairFlags {
-                    failed: true,
-                    ..allowed
-                },
-                None,
-            )?;
-            (
+            let failed = PairFlags {
+                failed: true,
+                ..allowed
+            };
+            record(failed, None)?;
+            not_enabled(
                 PairVerdict::Failed,
-                vec![],
                 Some(Refusal::ProofFailed.into()),
-                Some(detail),
+                detail,
             )
         }
-        Err(Setback::Refused(reason)) => (
-            PairVerdict::Refused,
-            vec![],
-            Some(reason),
-            Some(reason.to_string()),
-        ),
-        Err(Setback::Unprovable(detail)) => (PairVerdict::Refused, vec![], None, Some(detail)),
+        Err(Setback::Refused(reason)) => {
+            not_enabled(PairVerdict::Refused, Some(reason), reason.to_string())
+        }
+        Err(Setback::Unprovable(detail)) => not_enabled(PairVerdict::Refused, None, detail),
         Err(Setback::Error(error)) => return Err(error),
-    };
-    Ok(PairResult {
-        gpu: gpu.ordinal(),
-        pci_address: gpu.pci_address(),
-        title: gpu::title(gpu),
-        verdict,
-        legs,
-        reason,
-        detail,
-        fix: reason.map(|reason| fix_for(reason, Path::new(&volume.path))),
     })
 }
 
@@ -295,10 +365,13 @@ impl Report for Enabled {
         }
         if self.saved {
             page.gap();
-            let unit = "`sudo systemctl enable gpudio-enable.service`";
+            let unit = "`sudo systemctl enable --now gpudio-enable.service`";
             page.hanging(
                 "",
-                &format!("Saved in {}. To prove it at each boot: {unit}", saved::FILE),
+                &format!(
+                    "Saved in {}. To prove it at each boot and after a change: {unit}",
+                    saved::FILE
+                ),
             );
         }
     }

@@ -1,15 +1,18 @@
-//! `/etc/gpudio/volumes.json`: the volumes that are proved again at each boot.
+//! `/etc/gpudio/volumes.json`: the volumes that are proved again at each boot, and after a change.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpudio::kernel::{DeviceNumber, PciAddress};
 use gpudio_host::replace::Target;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::OptIns;
+use crate::host::block::volume_number;
+use crate::host::mounts::Mount;
 use crate::output::shown;
 
 pub const FILE: &str = "/etc/gpudio/volumes.json";
@@ -28,6 +31,34 @@ pub struct Volume {
     /// Keys of later versions, which are kept.
     #[serde(flatten)]
     pub other: Map<String, Value>,
+}
+
+impl Volume {
+    /// The GPUs that it is saved for by name.
+    pub fn addresses(&self) -> Vec<PciAddress> {
+        self.gpus
+            .iter()
+            .filter_map(|gpu| gpu.parse().ok())
+            .collect()
+    }
+
+    /// The topmost mount at its mount point.
+    pub fn mounted<'a>(&self, mounts: &'a [Mount]) -> Option<&'a Mount> {
+        match &self.mount {
+            Some(point) => mounts.iter().rfind(|mount| mount.point == *point),
+            None => Mount::above(mounts, &self.path.canonicalize().ok()?),
+        }
+    }
+
+    /// The device that it is on now. The mount table tells: a look into the file system itself could
+    /// hang, start an automount or make an `umount` fail.
+    pub fn device(&self, mounts: &[Mount]) -> Option<DeviceNumber> {
+        let mount = self.mounted(mounts)?;
+        if matches!(mount.kind.as_str(), "devtmpfs" | "tmpfs") {
+            return Some(volume_number(&self.path.metadata().ok()?));
+        }
+        Some(mount.device)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

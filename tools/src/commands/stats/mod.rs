@@ -1,20 +1,23 @@
 //! `gpudio stats`: the module's counters and each process's, by route and reason.
 
 mod prometheus;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpudio::kernel::sysfs::{self, Counters, Traffic};
+use gpudio::kernel::sysfs::{self, Counters, Traffic, VerdictCounts};
 use gpudio::stats::{self, ProcessStats, Snapshot};
 use gpudio::{Direction, Reason};
 use serde::Serialize;
 
+use super::config::describe_pair;
 use crate::exit::Status;
 use crate::output::table::Table;
 use crate::output::{self, Format, Page, Report, printable, routes, units};
+use verdicts::{PairState, SavedState};
 
 /// Show the counters of the module and of each process, by route and reason
 ///
@@ -40,7 +43,7 @@ pub struct Args {
     pub prometheus: bool,
 }
 
-fn parse_interval(text: &str) -> Result<Duration, String> {
+pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let seconds = text
         .parse()
         .ok()
@@ -51,7 +54,10 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
 
 #[derive(Serialize)]
 struct ModuleStats {
+    version: Option<String>,
     total: Counters,
+    verdicts: Option<VerdictCounts>,
+    pairs: Vec<PairState>,
     gpus: Vec<sysfs::Gpu>,
     refusals: BTreeMap<String, u64>,
 }
@@ -59,6 +65,7 @@ struct ModuleStats {
 #[derive(Serialize)]
 struct Sample {
     module: Option<ModuleStats>,
+    saved_volumes: Vec<SavedState>,
     processes: Vec<ProcessStats>,
     #[serde(skip)]
     taken: Instant,
@@ -68,16 +75,28 @@ impl Sample {
     fn take(pid: Option<u32>) -> Result<Sample> {
         let module = || {
             anyhow::Ok(ModuleStats {
+                version: sysfs::version(),
                 total: sysfs::counters()?,
+                verdicts: sysfs::verdict_counts()?,
+                pairs: sysfs::pairs()?.into_iter().map(PairState::of).collect(),
                 gpus: sysfs::gpus()?,
                 refusals: sysfs::refusals()?,
             })
         };
         let module = sysfs::is_loaded().then(module).transpose();
+        let module = module.context("cannot read the module's counters")?;
+        let pairs = module.iter().flat_map(|module| &module.pairs);
+        let pairs = Vec::from_iter(pairs.map(|state| state.pair.clone()));
+        // A broken list must not cost a scrape its other metrics.
+        let saved_volumes = verdicts::saved_volumes(&pairs).unwrap_or_else(|error| {
+            output::warn(format!("{error:#}"));
+            Vec::new()
+        });
         let mut processes = stats::processes();
         processes.retain(|process| pid.is_none_or(|pid| pid == process.pid));
         Ok(Sample {
-            module: module.context("cannot read the module's counters")?,
+            module,
+            saved_volumes,
             processes,
             taken: Instant::now(),
         })
@@ -173,9 +192,10 @@ impl View<'_> {
                 table.row(cells.into_iter().chain(speed));
             }
         }
-        match module.gpus.is_empty() {
-            true => page.line("  loaded; no GPU has been enabled"),
-            false => page.table(2, &table),
+        if module.gpus.is_empty() {
+            page.line("  loaded; no GPU has been enabled");
+        } else {
+            page.table(2, &table);
         }
         for gpu in &module.gpus {
             page.line(format_args!(
@@ -185,6 +205,15 @@ impl View<'_> {
                 units::size(gpu.pages_bytes),
                 units::size(gpu.registered_bytes),
                 gpu.counters.in_flight
+            ));
+        }
+        for PairState { pair, .. } in &module.pairs {
+            let lead = format!("  {} with {}: ", printable(&pair.name), pair.gpu);
+            page.hanging(&lead, &describe_pair(pair));
+        }
+        if let Some(VerdictCounts { granted, lapsed }) = module.verdicts {
+            page.line(format_args!(
+                "  verdicts: {granted} granted, {lapsed} lapsed"
             ));
         }
         for (name, count) in module.refusals.iter().filter(|(_, count)| **count > 0) {
@@ -200,10 +229,16 @@ impl View<'_> {
 
 impl Report for View<'_> {
     fn render(&self, page: &mut Page) {
-        page.heading("Module");
+        match self.now.module.as_ref().and_then(|m| m.version.as_ref()) {
+            Some(version) => page.heading(format_args!("Module {}", printable(version))),
+            None => page.heading("Module"),
+        }
         match &self.now.module {
             Some(module) => self.render_module(page, module),
             None => page.line("  not loaded"),
+        }
+        for volume in self.now.saved_volumes.iter().filter(|v| !v.enabled) {
+            page.line(format_args!("  saved, but not enabled: {}", volume.path));
         }
         if self.now.processes.is_empty() {
             let whose = if rustix::process::geteuid().is_root() {

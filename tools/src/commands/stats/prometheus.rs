@@ -5,13 +5,40 @@ use std::fmt::Display;
 
 use gpudio::Direction;
 
-use super::{Sample, directions};
+use super::{ModuleStats, Sample, directions};
 use crate::output::printable;
 
 /// Each metric's name after `gpudio_`, and its help text.
 type Metric = (&'static str, &'static str);
 
 const LOADED: Metric = ("module_loaded", "Whether gpudio.ko is loaded.");
+const INFO: Metric = ("module_info", "The loaded module's version.");
+const PAIR_ENABLED: Metric = (
+    "module_pair_enabled",
+    "Whether the module serves this GPU and volume.",
+);
+const PAIR_INFO: Metric = (
+    "module_pair_info",
+    "A pair's state, and why it is not enabled.",
+);
+const PAIR_READ_ONLY: Metric = (
+    "module_pair_read_only",
+    "Whether a pair's verdict is for reads only.",
+);
+const GRANTED: Metric = (
+    "module_verdicts_granted_total",
+    "Verdicts that enabled a pair.",
+);
+const LAPSED: Metric = ("module_verdicts_lapsed_total", "Verdicts that lapsed.");
+const GPU_GRANTED: Metric = (
+    "module_gpu_verdicts_granted_total",
+    "Verdicts that enabled a pair of this GPU.",
+);
+const GPU_LAPSED: Metric = (
+    "module_gpu_verdicts_lapsed_total",
+    "Verdicts of this GPU that lapsed.",
+);
+const SAVED: Metric = ("saved_volume_enabled", "Whether a saved volume is enabled.");
 const BYTES: Metric = ("module_bytes_total", "Bytes moved peer to peer.");
 const REQUESTS: Metric = ("module_requests_total", "Requests that reached the disk.");
 const ERRORS: Metric = ("module_errors_total", "Requests that failed.");
@@ -64,9 +91,54 @@ impl Families {
     }
 }
 
+fn add_verdicts(out: &mut Families, module: &ModuleStats) {
+    let version = module.version.as_deref().unwrap_or("unknown");
+    out.add(INFO, &[("version", version)], 1);
+    // A GPU's own counts go when it leaves the bus, so the sums are metrics of their own.
+    if let Some(counts) = module.verdicts {
+        out.add(GRANTED, &[], counts.granted);
+        out.add(LAPSED, &[], counts.lapsed);
+    }
+    for state in &module.pairs {
+        let (pair, address) = (&state.pair, state.pair.gpu.to_string());
+        let (gpu, volume) = (("gpu", address.as_str()), ("volume", pair.name.as_str()));
+        // These labels never change, so that an alert's `for` does not start again.
+        out.add(
+            PAIR_ENABLED,
+            &[gpu, volume],
+            u8::from(state.reason.is_none()),
+        );
+        out.add(
+            PAIR_READ_ONLY,
+            &[gpu, volume],
+            u8::from(pair.flags.read_only),
+        );
+        let device = ("device", pair.device.as_deref().unwrap_or_default());
+        let labels = [
+            gpu,
+            volume,
+            ("state", state.state),
+            ("cause", state.cause()),
+            device,
+        ];
+        out.add(PAIR_INFO, &labels, 1);
+    }
+}
+
 pub(super) fn text(sample: &Sample) -> String {
     let mut out = Families::default();
     out.add(LOADED, &[], u8::from(sample.module.is_some()));
+    if let Some(module) = &sample.module {
+        add_verdicts(&mut out, module);
+    }
+    // A list written by hand may have a path twice, and a repeated series spoils the whole scrape.
+    let mut saved = BTreeMap::new();
+    for volume in &sample.saved_volumes {
+        *saved.entry(volume.path.to_string()).or_insert(true) &= volume.enabled;
+    }
+    for (path, enabled) in saved {
+        out.add(SAVED, &[("path", &path)], u8::from(enabled));
+    }
     for gpu in sample.module.iter().flat_map(|module| &module.gpus) {
         let address = gpu.address.to_string();
         let own = ("gpu", address.as_str());
@@ -81,6 +153,10 @@ pub(super) fn text(sample: &Sample) -> String {
         out.add(BAR, &[own], gpu.bar_bytes);
         out.add(PAGES, &[own], gpu.pages_bytes);
         out.add(REGISTERED, &[own], gpu.registered_bytes);
+        if let Some(counts) = gpu.verdicts {
+            out.add(GPU_GRANTED, &[own], counts.granted);
+            out.add(GPU_LAPSED, &[own], counts.lapsed);
+        }
     }
     for (reason, count) in sample.module.iter().flat_map(|module| &module.refusals) {
         out.add(REFUSALS, &[("reason", reason)], count);

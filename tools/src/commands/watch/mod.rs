@@ -1,0 +1,165 @@
+//! `gpudio watch`: proves the saved volumes again when their devices change.
+//!
+//! It compares states and follows no events, so none can be missed, and a proof's own events mean
+//! nothing to it. A look (`survey`) reads only sysfs, procfs and our own two files. Each proof
+//! (`attempt`) is a process of its own, which takes its CUDA context with it, sees the GPUs as they
+//! are now, and may hang without stopping the others. `schedule` says when one is due.
+
+mod attempt;
+mod schedule;
+mod survey;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use gpudio::kernel::sysfs::{self, Pair};
+use gpudio::kernel::{DeviceNumber, PciAddress};
+
+use super::enable::saved::Volume;
+use super::stats::parse_interval;
+use crate::exit::Status;
+use crate::output::{Format, shown, warn};
+use attempt::Attempt;
+use schedule::Schedule;
+use survey::Survey;
+
+/// Keep the saved volumes enabled: prove each again when its drives, mount or GPUs change
+///
+/// gpudio-watch.service runs this while the module is loaded. It proves only the pairs that lack a
+/// verdict, and leaves alone what `gpudio disable` has stopped. While nothing is to be proved, it
+/// touches neither a GPU nor a drive.
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  sudo gpudio watch
+  journalctl -u gpudio-watch    what the service has done")]
+pub struct Args {
+    /// The time between two looks; the waits after a failure are multiples of it
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = parse_interval)]
+    interval: Duration,
+    /// Make one attempt on this saved volume
+    #[arg(long, hide = true)]
+    attempt: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "attempt")]
+    gpu: Option<PciAddress>,
+}
+
+pub fn run(args: &Args, format: Format) -> Result<Status> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "enabling a volume takes root: use sudo"
+    );
+    if let Some(path) = &args.attempt {
+        return attempt::run(path, args.gpu, format);
+    }
+    let (mut watcher, mut last_error) = (Watcher::default(), None);
+    loop {
+        let error = watcher.look(format).err().map(|error| format!("{error:#}"));
+        if let Some(new) = error.as_ref().filter(|_| error != last_error) {
+            warn(new);
+        }
+        last_error = error;
+        std::thread::sleep(args.interval);
+    }
+}
+
+#[derive(Default)]
+struct Watcher {
+    /// The number of looks so far, which is the schedules' clock.
+    now: u64,
+    /// Every GPU seen so far: the module forgets one that has left, and it may come back.
+    gpus: BTreeSet<PciAddress>,
+    volumes: BTreeMap<PathBuf, Watched>,
+}
+
+/// What the watcher remembers about one saved volume.
+#[derive(Default)]
+struct Watched {
+    /// By GPU. `None` stands for whichever CUDA offers, while sysfs shows none.
+    schedules: BTreeMap<Option<PciAddress>, Schedule>,
+    running: Option<Attempt>,
+    /// Each device that it has been on.
+    devices: BTreeSet<DeviceNumber>,
+}
+
+impl Watcher {
+    fn look(&mut self, format: Format) -> Result<()> {
+        self.now += 1;
+        for watched in self.volumes.values_mut() {
+            watched.reap(self.now);
+        }
+        if !sysfs::is_loaded() {
+            return Ok(());
+        }
+        let survey = Survey::take()?;
+        self.gpus.extend(survey.gpus());
+        let mut result = Ok(());
+        for volume in &survey.volumes {
+            let watched = self.volumes.entry(volume.path.clone()).or_default();
+            watched.forget_old_devices(&survey, volume);
+            if let Some(gpu) = watched.next_due(&survey, volume, &self.gpus, self.now) {
+                let started = Attempt::start(&volume.path, gpu, format);
+                result = result.and(started.map(|attempt| watched.running = Some(attempt)));
+            }
+        }
+        result
+    }
+}
+
+impl Watched {
+    fn reap(&mut self, now: u64) {
+        let Some(attempt) = &mut self.running else {
+            return;
+        };
+        if let Some(passed) = attempt.outcome() {
+            let schedule = self.schedules.entry(attempt.gpu).or_default();
+            schedule.ended(now, passed);
+            self.running = None;
+        }
+    }
+
+    /// The GPU with which to prove the volume now, if any. The attempt counts as begun.
+    fn next_due(
+        &mut self,
+        survey: &Survey,
+        volume: &Volume,
+        known: &BTreeSet<PciAddress>,
+        now: u64,
+    ) -> Option<Option<PciAddress>> {
+        if self.running.is_some() {
+            return None;
+        }
+        let mut due = None;
+        for gpu in survey::candidates(volume, known) {
+            let schedule = self.schedules.entry(gpu).or_default();
+            if schedule.is_due(now, survey.need(volume, gpu)) && due.is_none() {
+                schedule.began(now);
+                due = Some(gpu);
+            }
+        }
+        due
+    }
+
+    /// A drive comes back under a new number. Once the volume has a verdict there, the lapsed one
+    /// under the old number would only keep an alert firing.
+    fn forget_old_devices(&mut self, survey: &Survey, volume: &Volume) {
+        let Some(device) = volume.device(&survey.mounts) else {
+            return;
+        };
+        self.devices.insert(device);
+        let is_replaced = |old: &&Pair| {
+            old.lapsed
+                && self.devices.contains(&old.volume)
+                && survey.pair(old.gpu, device).is_some_and(|new| !new.lapsed)
+                && !survey.is_present(old.volume)
+        };
+        for old in survey.pairs.iter().filter(is_replaced) {
+            if let Err(error) = sysfs::disable(old.gpu, old.volume) {
+                let name = shown(&old.name);
+                warn(format!("cannot forget the verdict on {name}: {error}"));
+            }
+        }
+    }
+}

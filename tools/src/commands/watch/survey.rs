@@ -1,0 +1,130 @@
+//! One look at the saved volumes: which pairs lack a proof, and in what circumstances.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use anyhow::{Context, Result};
+use gpudio::kernel::sysfs::{self, Pair};
+use gpudio::kernel::{DeviceNumber, PciAddress};
+
+use crate::commands::enable::orders::Orders;
+use crate::commands::enable::saved::{self, Volume};
+use crate::host::block::Block;
+use crate::host::mounts::Mount;
+use crate::host::sysroot::Node;
+use crate::host::verdicts::gpu_node;
+
+/// A proof that a pair lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Need {
+    /// The pair is enabled for reads, and what is known to rule out writes is not there now.
+    pub writes_only: bool,
+    /// A fingerprint of all that could make the proof end differently. No proof changes it.
+    pub circumstances: u64,
+}
+
+pub struct Survey {
+    pub volumes: Vec<Volume>,
+    pub mounts: Vec<Mount>,
+    pub pairs: Vec<Pair>,
+    orders: Orders,
+    root: Node,
+}
+
+impl Survey {
+    pub fn take() -> Result<Survey> {
+        let (root, volumes) = (Node::live(), saved::load(saved::FILE.as_ref())?);
+        Ok(Survey {
+            // The mount table of a container host is long.
+            mounts: if volumes.is_empty() {
+                Vec::new()
+            } else {
+                Mount::all(&root)
+            },
+            pairs: sysfs::pairs().context("cannot list the enabled pairs")?,
+            orders: Orders::load()?,
+            volumes,
+            root,
+        })
+    }
+
+    /// The GPUs that can be found without CUDA: those of NVIDIA's driver, and those with a verdict.
+    pub fn gpus(&self) -> impl Iterator<Item = PciAddress> {
+        let bound = self.root.list("sys/bus/pci/drivers/nvidia").into_iter();
+        let bound = bound.filter_map(|entry| entry.name().parse().ok());
+        bound.chain(self.pairs.iter().map(|pair| pair.gpu))
+    }
+
+    pub fn pair(&self, gpu: PciAddress, device: DeviceNumber) -> Option<&Pair> {
+        let mut pairs = self.pairs.iter();
+        pairs.find(|pair| pair.gpu == gpu && pair.volume == device)
+    }
+
+    pub fn is_present(&self, device: DeviceNumber) -> bool {
+        self.root.has(&format!("sys/dev/block/{device}"))
+    }
+
+    /// `None` if the pair is as it should be, or if its volume or its GPU's driver is absent.
+    pub fn need(&self, volume: &Volume, gpu: Option<PciAddress>) -> Option<Need> {
+        let device = volume.device(&self.mounts)?;
+        if self.orders.forbid(&volume.path, Some(device), gpu) {
+            return None;
+        }
+        let verdict = gpu.and_then(|gpu| self.pair(gpu, device));
+        let writes_only = match verdict.filter(|pair| !pair.lapsed).map(|pair| pair.flags) {
+            None => false,
+            Some(flags) if flags.proved && flags.read_only && !flags.failed => true,
+            // A failed proof stands until its devices change. Repeated, it might pass by chance on
+            // hardware that loses data now and then.
+            Some(_) => return None,
+        };
+        let driver = match gpu {
+            Some(gpu) => Some(gpu_node(gpu).inode("driver")?),
+            None => None,
+        };
+        let block = Block::numbered(&self.root, device)?;
+        let mount = volume.mounted(&self.mounts).filter(|m| m.device == device);
+        let is_writable = mount.is_some_and(|mount| !mount.has_option("ro"));
+        if writes_only && !(is_writable && block.idle_members().is_empty()) {
+            return None;
+        }
+
+        let mut hasher = DefaultHasher::new();
+        (driver, self.root.inode(sysfs::ROOT), volume.opt_ins).hash(&mut hasher);
+        mount.map(|m| (m.id, &m.options)).hash(&mut hasher);
+        hash_layers(&block, &mut hasher);
+        Some(Need {
+            writes_only,
+            circumstances: hasher.finish(),
+        })
+    }
+}
+
+fn hash_layers(volume: &Block, hasher: &mut impl Hasher) {
+    for (_, block) in volume.layers() {
+        (block.node.inode(""), block.bytes, &block.missing).hash(hasher);
+        for member in &block.lower {
+            block.role_of(member).hash(hasher);
+        }
+    }
+    for controller in volume.controllers() {
+        let path = &controller.path;
+        (
+            path.inode(""),
+            path.text("device/state"),
+            path.text("ana_state"),
+        )
+            .hash(hasher);
+    }
+}
+
+/// The GPUs that a volume is saved for. `None` stands for whichever CUDA offers, if none is known.
+pub fn candidates(volume: &Volume, known: &BTreeSet<PciAddress>) -> Vec<Option<PciAddress>> {
+    if !volume.gpus.is_empty() {
+        volume.addresses().into_iter().map(Some).collect()
+    } else if known.is_empty() {
+        vec![None]
+    } else {
+        known.iter().copied().map(Some).collect()
+    }
+}
