@@ -42,6 +42,17 @@ kernel, with only gcc and that kernel's headers.
 mkdir -p %{buildroot}
 cp -a %{staged}/library/. %{staged}/tool/. %{staged}/module/. %{buildroot}
 
+%posttrans
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || :
+    [ ! -d /sys/kernel/gpudio ] || systemctl restart --no-block gpudio-watch.service || :
+fi
+
+%preun
+if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
+    systemctl stop gpudio-watch.service || :
+fi
+
 # After the old version's removal, which may have the same version number.
 %posttrans dkms
 dkms add -m gpudio -v %{version} || :

@@ -32,6 +32,9 @@ def test_install_and_uninstall(tmp_path_factory):
     assert all(path.exists() for path in files(stage))
     unit = (prefix / "lib/systemd/system/gpudio-enable.service").read_text()
     assert "ExecStart=/opt/gpu/bin/gpudio enable --saved" in unit
+    unit = (prefix / "lib/systemd/system/gpudio-watch.service").read_text()
+    assert "ExecStart=/opt/gpu/bin/gpudio watch" in unit
+    assert "gpudio-watch.service" in (prefix / "lib/udev/rules.d/61-gpudio-watch.rules").read_text()
     search = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
     flags = output("pkg-config", "--cflags", "--libs", "gpudio-cufile", **search)
     assert {"-I/opt/gpu/include/gpudio", "-L/opt/gpu/lib/gpudio", "-lcufile"} <= set(flags.split())

@@ -26,6 +26,8 @@ def test_install_and_erase(tmp_path_factory):
     output(*rpm, "--install", *packages)
     maps = output(root / "usr/bin/gpudio", "run", "--", "cat", "/proc/self/maps")
     assert f"{root}/usr/lib/gpudio/libcufile.so.0" in maps
+    assert (root / "usr/lib/systemd/system/gpudio-watch.service").is_file()
+    assert (root / "usr/lib/udev/rules.d/61-gpudio-watch.rules").is_file()
     kmod = root / f"usr/src/gpudio-{version}/kmod"
     built = CHECKOUT / "build/module-object/rust.o_shipped"
     assert (kmod / "rust.o_shipped").read_bytes() == built.read_bytes()
