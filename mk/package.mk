@@ -13,7 +13,7 @@ install: $(if $(shell command -v $(CARGO)),all,build/bin/gpudio)
 uninstall:
 	@scripts/package/install --remove
 
-# The portable build is for x86-64 alone.
+# The module is for x86-64 alone.
 PACKAGED := all $(if $(filter x86_64,$(shell uname -m)),module-object)
 
 rpm: $(PACKAGED)

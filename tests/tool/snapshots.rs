@@ -56,6 +56,24 @@ fn snapshot(name: &str, tree: &Tree, verdict: &str) {
 }
 
 #[test]
+fn the_drivers_series_is_judged() {
+    let tree = Tree::cloud();
+    for (version, level) in [
+        ("525.147.05", "unknown"),
+        ("535.288.01", "ok"),
+        ("615.71.09", "ok"),
+        ("620.12", "unknown"),
+    ] {
+        let banner = format!("NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {version}");
+        tree.file("proc/driver/nvidia/version", banner);
+        let check = json(&tree, "check");
+        let findings = check["sections"][1]["findings"].as_array().unwrap();
+        let series = findings.iter().find(|it| it["id"] == "driver_series");
+        assert_eq!(series.unwrap()["level"], level, "{version}");
+    }
+}
+
+#[test]
 fn server() {
     let tree = Tree::server(Acs::Redirects);
     snapshot("server", &tree, "direct_possible");

@@ -8,7 +8,7 @@ use gpudio::cuda;
 use gpudio::kernel::sysfs;
 use gpudio::settings::{self, KEYS, Loaded, Settings};
 
-use crate::commands::check::{Check, Verdict, has_open_driver, redirecting_ports, try_exports};
+use crate::commands::check::{Check, Verdict, redirecting_ports, try_exports};
 use crate::gpu;
 use crate::host::Host;
 use crate::output::units::MIB;
@@ -203,8 +203,8 @@ fn platform(page: &mut Page, host: &Host) {
     } else {
         " IOMMU: disabled"
     });
-    if let Some(is_open) = has_open_driver(host) {
-        page.line(if is_open {
+    if let Some(driver) = &host.driver {
+        page.line(if driver.is_open {
             " Nvidia Driver Info Status: Supported(Nvidia Open Driver Installed)"
         } else {
             " Nvidia Driver Info Status: Unsupported(Nvidia Open Driver Not Installed)"

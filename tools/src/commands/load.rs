@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::exit::Status;
+use crate::host::driver::{Doubt, Driver};
 use crate::host::has_nvidia_fs;
 use crate::host::machine::{KERNEL_FIX, Machine};
 use crate::host::sysroot::Node;
@@ -74,6 +75,9 @@ pub fn load(args: &Args, format: Format) -> Result<Status> {
             lines.push("Loaded gpudio.ko. Next, prove a volume: `sudo gpudio enable PATH`".into());
         }
         Module::open()?;
+        if let Some(Doubt { cause, fix }) = Driver::read(&Node::live()).and_then(|it| it.doubt()) {
+            lines.push(format!("{cause}. Fix: {fix}"));
+        }
     }
     if has_nvidia_fs(&Node::live()) {
         if args.nvidia_fs_name {

@@ -6,7 +6,11 @@ use std::io::Read;
 use super::sysroot::{Node, field};
 
 /// What to do about a [`Machine::module_obstacle`].
-pub const KERNEL_FIX: &str = "boot a distribution's x86-64 kernel, from Linux 5.15 or RHEL 9.2";
+pub const KERNEL_FIX: &str = if cfg!(target_arch = "x86_64") {
+    "boot a distribution's x86-64 kernel, from Linux 5.15 or RHEL 9.2"
+} else {
+    "use an x86-64 host"
+};
 /// RHEL 9.2's kernel is 5.14.0-284.
 const RHEL_9_2: u32 = 284;
 
@@ -63,6 +67,9 @@ impl Machine {
     /// Why gpudio.ko cannot be built for this kernel, as the rest of a sentence about the kernel.
     /// These are the rules of `kmod/check-kernel`, as far as the release and the options tell.
     pub fn module_obstacle(&self) -> Option<String> {
+        if !cfg!(target_arch = "x86_64") || self.option("X86_64") == Some(false) {
+            return Some("is not for x86-64".into());
+        }
         let release = self.release.as_deref().unwrap_or_default();
         let numbers = release
             .split(['.', '-'])
@@ -77,7 +84,7 @@ impl Machine {
         }
         let has = |name| self.option(name) == Some(true);
         let mut needed = vec!["MODULES", "ZONE_DEVICE", "DMA_SHARED_BUFFER"];
-        if !has("X86_64") || has("CFI") || has("CFI_CLANG") {
+        if has("CFI") || has("CFI_CLANG") {
             // The portable build does not suit it, which leaves the one on the kernel's Rust crate.
             needed.push("RUST");
         }
@@ -157,7 +164,6 @@ mod tests {
             ("6.12.117+deb13-amd64", plain),
             ("6.8.0-59-generic", p2pdma),
             ("5.14.0-284.11.1.el9_2.x86_64", p2pdma),
-            ("7.3.8+deb13-arm64", "ZONE_DEVICE RUST"),
         ] {
             assert_eq!(obstacle(release, options), "", "{release}");
         }
@@ -171,7 +177,8 @@ mod tests {
             ),
             ("5.15.0-1-custom", p2pdma, "early CONFIG_PCI_P2PDMA"),
             ("6.18.44", "X86_64", "without CONFIG_ZONE_DEVICE"),
-            ("6.8.0-59-generic-64k", "ZONE_DEVICE", "without CONFIG_RUST"),
+            ("6.8.0-59-generic-64k", "ZONE_DEVICE", "not for x86-64"),
+            ("7.3.8+deb13-arm64", "ZONE_DEVICE RUST", "not for x86-64"),
             (
                 "6.12.1",
                 "X86_64 ZONE_DEVICE CFI_CLANG",

@@ -1,6 +1,7 @@
 //! A model of the host, read from sysfs and procfs without privilege.
 
 pub mod block;
+pub mod driver;
 pub mod machine;
 pub mod mounts;
 mod obstacle;
@@ -15,6 +16,7 @@ use anyhow::Result;
 
 use crate::exit::Status;
 use crate::output::shown;
+use driver::Driver;
 use machine::Machine;
 use mounts::Mount;
 use pci::{Bus, Device, Role};
@@ -41,6 +43,7 @@ impl Source {
 pub struct Host {
     pub root: Node,
     pub machine: Machine,
+    pub driver: Option<Driver>,
     pub pci: Bus,
     pub mounts: Vec<Mount>,
     /// The PCI addresses of the GPUs that CUDA offers, in its order.
@@ -61,6 +64,7 @@ impl Host {
     fn read(root: Node) -> Host {
         Host {
             machine: Machine::read(&root),
+            driver: Driver::read(&root),
             pci: Bus::read(&root),
             mounts: Mount::all(&root),
             cuda_order: Vec::new(),
@@ -87,15 +91,4 @@ impl Host {
 /// Whether NVIDIA's own GPUDirect Storage module is loaded.
 pub fn has_nvidia_fs(root: &Node) -> bool {
     root.has("sys/module/nvidia_fs") || root.has("proc/driver/nvidia-fs")
-}
-
-pub const WRITE_COMBINING_RISK: &str = "NVIDIA's driver maps the GPU's BAR write-combined. That can \
-    make registration fail, and once the module has given the BAR pages, other programs' \
-    write-combined mappings of it (GDRCopy) can be slow or refused until the driver is reloaded";
-pub const WRITE_COMBINING_FIX: &str = "test such programs after enabling";
-
-/// Whether NVIDIA's driver is loaded, and has not been told to leave write combining off.
-pub fn maps_bar_write_combined(root: &Node) -> bool {
-    let parameters = root.text("proc/driver/nvidia/params");
-    parameters.is_some_and(|text| !text.contains("RmForceDisableIomapWC=1"))
 }

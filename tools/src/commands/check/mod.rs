@@ -16,7 +16,7 @@ use crate::host::{Host, Source};
 use crate::output::units::parse_size;
 use crate::output::{Format, Page, Report, bad, caution, good, listed};
 use finding::{Finding, Level};
-pub use hardware::{has_open_driver, redirecting_ports, try_exports};
+pub use hardware::{redirecting_ports, try_exports};
 use mounts::Standing;
 use round_trip::RoundTrips;
 

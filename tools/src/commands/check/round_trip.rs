@@ -139,8 +139,9 @@ pub fn run(host: &Host, folder: &Path, size: u64, wanted: &[String]) -> Result<R
         (
             "driver",
             listed(
-                hardware::driver_name(host)
-                    .into_iter()
+                host.driver
+                    .iter()
+                    .map(ToString::to_string)
                     .chain(hardware::cuda_name()),
             ),
         ),

@@ -18,7 +18,6 @@ use crate::exit::Status;
 use crate::host::block::{Block, volume_number};
 use crate::host::mounts::Mount;
 use crate::host::sysroot::Node;
-use crate::host::{WRITE_COMBINING_FIX, WRITE_COMBINING_RISK, maps_bar_write_combined};
 use crate::output::{
     Format, Page, Report, Shown, bad, caution, good, listed, progress, shown, warn,
 };
@@ -91,7 +90,7 @@ pub enum Caller {
 #[derive(Default, Serialize)]
 pub struct Enabled {
     volumes: Vec<VolumeResult>,
-    /// The GPU's driver maps the BAR write-combined, which the module's pages may disturb.
+    /// Always false, since the module leaves cache types alone. The JSON keeps its keys.
     write_combining_risk: bool,
     saved: bool,
 }
@@ -188,9 +187,6 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             status = status.max(own);
         }
     }
-    let mut pairs = report.volumes.iter().flat_map(|volume| &volume.gpus);
-    report.write_combining_risk =
-        pairs.any(PairResult::is_enabled) && maps_bar_write_combined(&Node::live());
     format.print(&report)?;
     Ok(status)
 }
@@ -357,11 +353,6 @@ impl Report for Enabled {
             if !volume.gpus.iter().all(PairResult::is_enabled) {
                 page.line("  Pairs that are not enabled still work, through host memory.");
             }
-        }
-        if self.write_combining_risk {
-            page.gap();
-            page.hanging(&caution("risk: "), WRITE_COMBINING_RISK);
-            page.hanging("fix:  ", WRITE_COMBINING_FIX);
         }
         if self.saved {
             page.gap();

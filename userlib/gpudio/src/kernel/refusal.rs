@@ -215,8 +215,8 @@ refusals! {
         "a drive of the volume has been removed",
         "replace it, or drop it from a mirror with `sudo mdadm ARRAY --fail detached --remove detached`; then run `sudo gpudio enable PATH`";
     ExporterTopology = GPUDIO_REFUSAL_EXPORTER_TOPOLOGY, "exporter_topology",
-        "the GPU's driver allows no peer-to-peer DMA through this chipset",
-        "put the GPU and the disks behind one PCIe switch";
+        "the GPU's driver allows no peer-to-peer DMA on this host",
+        "put the GPU behind a PCIe switch, and leave NVreg_GrdmaPciTopoCheckOverride unset";
 }
 
 impl fmt::Display for Refusal {
