@@ -100,6 +100,11 @@ def packages(name: str) -> Path:
     return _downloaded(_offer(name))
 
 
+def source(name: str) -> Path:
+    """The kernel's source tree, in a folder that is named after its release."""
+    return _source(_offer(name))
+
+
 def _toolchain() -> str:
     """Changes when rustc does: it reads no other version's metadata."""
     return digest(*sorted(path.name for path in (root.tree() / root.LIBRARIES).glob("librustc_*")))
