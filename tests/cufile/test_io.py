@@ -320,6 +320,27 @@ def test_large_neighbouring_writes_by_many_workers(rig, place, mode):
     assert rig.lib.gpu_bytes("write") == len(data)
 
 
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_a_small_direct_read_takes_one_block_from_the_disk_whatever_the_page_size(rig, kind):
+    data, buffer = noise(4 * MIB), rig.buffer(4 * KIB, kind)
+    path = rig.file(data)
+    handle, offsets = rig.handle(path, os.O_RDONLY | os.O_DIRECT), range(4 * KIB, 4 * MIB, 68 * KIB)
+    rig.evict(path)
+
+    def bytes_from_disk():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for at in offsets:
+            assert rig.lib.Read(handle, buffer.address, 4 * KIB, at, 0) == 4 * KIB
+            buffer.holds(data[at : at + 4 * KIB])
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) * 512
+
+    # The first round also pages the library in.
+    taken = min(bytes_from_disk(), bytes_from_disk())
+    if taken == 0 or os.statvfs(path).f_bsize != 4 * KIB:
+        pytest.skip("needs a disk with blocks of 4 KiB, whose reads the kernel counts")
+    assert taken == len(offsets) * 4 * KIB
+
+
 def test_read_only_memory_is_a_source_but_no_target(rig):
     data, buffer = noise(MIB), rig.buffer(MIB)
     path = rig.file(data)

@@ -37,7 +37,7 @@ pub(crate) struct Job {
     pub context: Option<&'static Context>,
     pub tuning: Tuning,
     pub write_mapping: WriteMapping,
-    /// The largest of its files' blocks.
+    /// The largest of its tasks' blocks.
     pub block: u64,
     pub(super) tasks: Vec<Task>,
     pub(super) last_block: Option<LastBlock>,
@@ -77,7 +77,7 @@ impl Job {
             tuning: file.tuning,
             host_pace: Pace::of_host_io(&tasks, &file.tuning, write_mapping.writers()),
             write_mapping,
-            block: (tasks.iter().map(|task| task.descriptor().block)).fold(1, u64::max),
+            block: tasks.iter().map(Task::block).fold(1, u64::max),
             last_block: LastBlock::of(&tasks),
             pool: if tasks.iter().any(|task| task.waits) {
                 &process.waiters

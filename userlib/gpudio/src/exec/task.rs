@@ -5,12 +5,12 @@ use std::sync::{Mutex, Weak};
 
 use super::Report;
 use crate::cuda::{Context, Mapping};
-use crate::file::{Access, Descriptor};
+use crate::file::{Access, Descriptor, MIN_BLOCK};
 use crate::peer::Window;
 use crate::plan::{Pieces, Terms};
 use crate::stats::Transfer;
 use crate::sync::{lock, shielded};
-use crate::{Error, Reason, Request, Result, Route};
+use crate::{Direction, Error, Reason, Request, Result, Route};
 
 /// Small, because other cores read what one has planned, and a batch has many.
 pub(crate) struct Task {
@@ -52,6 +52,22 @@ struct State {
 impl Task {
     pub(crate) fn descriptor(&self) -> &Descriptor {
         &self.request.file.0.descriptor
+    }
+
+    /// The unit in which its host I/O is cut, and laid out in memory.
+    pub(crate) fn block(&self) -> u64 {
+        match (self.request.direction, self.access) {
+            (Direction::Write, _) => self.descriptor().block,
+            (Direction::Read, Access::Uncached) => self.descriptor().read_block,
+            (Direction::Read, Access::Cached) => MIN_BLOCK,
+        }
+    }
+
+    /// The start and length of the whole blocks around a range of the file.
+    pub(crate) fn blocks_around(&self, offset: u64, len: u64) -> (u64, u64) {
+        let block = self.block();
+        let start = offset - offset % block;
+        (start, (offset + len).next_multiple_of(block) - start)
     }
 
     pub(crate) fn len(&self) -> u64 {

@@ -10,6 +10,9 @@ use crate::process::Process;
 use crate::sync::Cooldown;
 use crate::sys::{self, io::Span, map::FileWindow, page_size};
 
+/// The smallest page that Linux has, and no block of a read is smaller.
+pub(crate) const MIN_BLOCK: u64 = 4096;
+
 /// Whether host I/O passes through the page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -41,6 +44,8 @@ pub(crate) struct Descriptor {
     /// What `O_DIRECT` offsets, lengths and addresses must be multiples of. At least a page, so
     /// that direct and buffered writes never share one.
     pub block: u64,
+    /// The same for reads, which may take less than a large page.
+    pub read_block: u64,
     /// The process generation, then the twin. No twin is descriptor 0, which stands for none.
     twin: AtomicU64,
     twin_refused: Cooldown,
@@ -51,16 +56,26 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    pub(super) fn new(fd: RawFd, flags: i32, stat: &libc::stat, facts: &FileFacts) -> Descriptor {
+    /// `disk_block` is the block of the file system, where it has one that `O_DIRECT` accepts.
+    pub(super) fn new(
+        fd: RawFd,
+        flags: i32,
+        stat: &libc::stat,
+        facts: &FileFacts,
+        disk_block: Option<u64>,
+    ) -> Descriptor {
         // Network file systems report their transfer size here, not an alignment.
         let block = u64::try_from(stat.st_blksize).ok();
         let block = block.filter(|block| block.is_power_of_two() && *block <= 64 << 10);
+        let block = block.unwrap_or(0).max(page_size());
+        let disk_block = disk_block.filter(|_| block == page_size());
         Descriptor {
             fd,
             id: FileId::of(stat),
             flags,
             filesystem: facts.filesystem,
-            block: block.unwrap_or(0).max(page_size()),
+            block,
+            read_block: disk_block.unwrap_or(block).clamp(MIN_BLOCK, block),
             twin: AtomicU64::new(0),
             twin_refused: Cooldown::new(),
             residency_hidden: AtomicBool::new(false),
@@ -80,12 +95,6 @@ impl Descriptor {
     pub(crate) fn can_read_without_waiting(&self) -> bool {
         self.filesystem.is_local()
             && !matches!(self.filesystem, Filesystem::Tmpfs | Filesystem::Overlayfs)
-    }
-
-    /// The whole blocks around a range.
-    pub(crate) fn blocks_around(&self, offset: u64, len: u64) -> (u64, u64) {
-        let start = offset - offset % self.block;
-        (start, (offset + len).next_multiple_of(self.block) - start)
     }
 
     /// Waits until this process writes the file in no other way.

@@ -62,6 +62,12 @@ impl Filesystem {
         self.is_local() || self == Filesystem::Block
     }
 
+    /// Whether the block that `statfs` reports is one that `O_DIRECT` can read alone.
+    pub(super) fn has_disk_blocks(self) -> bool {
+        use Filesystem::*;
+        matches!(self, Ext4 | Xfs | Btrfs | F2fs)
+    }
+
     /// Why its files never go peer to peer, where that needs no word from the module.
     pub fn obstacle(self) -> Option<Reason> {
         match self {

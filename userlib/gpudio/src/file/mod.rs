@@ -19,7 +19,7 @@ use crate::process::Process;
 use crate::stats::{Counters, Snapshot, Transfer};
 use crate::{Direction, Engine, Error, Reason, Result, sys};
 
-pub(crate) use descriptor::{Access, Descriptor, FileId};
+pub(crate) use descriptor::{Access, Descriptor, FileId, MIN_BLOCK};
 pub use filesystem::Filesystem;
 pub(crate) use gate::Gates;
 pub(crate) use private_table::PrivateTable;
@@ -64,12 +64,15 @@ pub(crate) struct OpenFile {
 impl File {
     pub(crate) fn new(engine: &Engine, fd: RawFd, owned: Option<OwnedFd>) -> Result<File> {
         let (stat, flags) = (sys::io::stat(fd)?, sys::io::flags(fd)?);
-        let (filesystem, device) = match stat.st_mode & libc::S_IFMT {
+        let (filesystem, device, disk_block) = match stat.st_mode & libc::S_IFMT {
             _ if flags & libc::O_PATH != 0 => return Err(Error::errno(libc::EBADF)),
-            libc::S_IFBLK => (Filesystem::Block, stat.st_rdev),
+            libc::S_IFBLK => (Filesystem::Block, stat.st_rdev, None),
             libc::S_IFREG => {
-                let magic = sys::io::statfs(fd).map_or(0, |stat| stat.f_type as u32);
-                (Filesystem::from_magic(magic), stat.st_dev)
+                let (magic, block) = sys::io::statfs(fd)
+                    .map_or((0, 0), |stat| (stat.f_type as u32, stat.f_bsize as u64));
+                let filesystem = Filesystem::from_magic(magic);
+                let disk_block = filesystem.has_disk_blocks().then_some(block);
+                (filesystem, stat.st_dev, disk_block)
             }
             _ => return Err(Error::UnsupportedFile),
         };
@@ -91,7 +94,7 @@ impl File {
         };
         Ok(File(Arc::new(OpenFile {
             engine: engine.clone(),
-            descriptor: Descriptor::new(fd, flags, &stat, &facts),
+            descriptor: Descriptor::new(fd, flags, &stat, &facts, disk_block),
             facts,
             tuning: Tuning::new(engine, path.and_then(|path| settings.tuning_for(&path))),
             verdicts: Verdicts::default(),

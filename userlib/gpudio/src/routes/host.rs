@@ -6,8 +6,8 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::exec::{Claim, Job};
-use crate::file::{Access, Descriptor};
+use crate::exec::{Claim, Job, Task};
+use crate::file::Access;
 use crate::sys::io::Span;
 use crate::sys::map::{Map, copy_checked};
 use crate::sys::{self, page_size};
@@ -17,9 +17,7 @@ pub(super) fn run(job: &Arc<Job>) -> Result<()> {
     let pace = job.pace(Route::Host);
     let mut bounce = Bounce(None);
     loop {
-        let claims = job.claim(Route::Host, pace.bytes, pace.parts, |task| {
-            task.descriptor().block
-        });
+        let claims = job.claim(Route::Host, pace.bytes, pace.parts, Task::block);
         if claims.is_empty() {
             return Ok(());
         }
@@ -38,8 +36,8 @@ struct Bounce(Option<Map>);
 
 impl Bounce {
     /// Aligned memory for the whole blocks around a span.
-    fn around(&mut self, descriptor: &Descriptor, span: Span) -> io::Result<Span> {
-        let (offset, len) = descriptor.blocks_around(span.offset, span.len as u64);
+    fn around(&mut self, task: &Task, span: Span) -> io::Result<Span> {
+        let (offset, len) = task.blocks_around(span.offset, span.len as u64);
         let map = match self.0.take() {
             Some(map) if map.len() >= len as usize => map,
             _ => Map::anonymous(len as usize, None)?,
@@ -65,15 +63,15 @@ fn read(claim: &Claim<'_>, bounce: &mut Bounce) -> io::Result<usize> {
     let descriptor = task.descriptor();
     // A block that the file ends in would be written to memory whole.
     let in_place = || {
-        (span.offset | span.len as u64) % descriptor.block == 0
-            && span.address % page_size() == 0
+        (span.offset | span.len as u64) % task.block() == 0
+            && span.address % task.block().min(page_size()) == 0
             && sys::io::size(descriptor.fd).is_ok_and(|size| span.offset + span.len as u64 <= size)
     };
     if task.access == Access::Cached || in_place() {
         // SAFETY: the request's maker vouches for its memory.
         return unsafe { descriptor.read(task.access, span) };
     }
-    let blocks = bounce.around(descriptor, span)?;
+    let blocks = bounce.around(task, span)?;
     let skew = (span.offset - blocks.offset) as usize;
     // SAFETY: the bounce buffer is ours.
     let read = unsafe { descriptor.read(task.access, blocks) }?;
@@ -87,7 +85,7 @@ fn write(job: &Job, claim: &Claim<'_>, bounce: &mut Bounce) -> io::Result<usize>
     let (descriptor, mut span) = (claim.task().descriptor(), span_of(claim));
     let skewed = span.address.wrapping_sub(span.offset) % page_size() != 0;
     if descriptor.access() == Access::Uncached && skewed && span.len as u64 >= descriptor.block {
-        let blocks = bounce.around(descriptor, span)?;
+        let blocks = bounce.around(claim.task(), span)?;
         let address = blocks.address + (span.offset - blocks.offset);
         // SAFETY: the bounce buffer is ours, and the request's maker vouches for its memory.
         unsafe { copy_checked(address, span.address, span.len) }?;

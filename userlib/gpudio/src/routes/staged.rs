@@ -42,14 +42,10 @@ impl Placed<'_> {
 
 type Slot<'a> = SmallVec<[Placed<'a>; 2]>;
 
-/// Data lies in a slot as it lies in the file's blocks, which is what `O_DIRECT` needs.
-fn block_len(task: &Task) -> u64 {
-    task.descriptor().block
-}
-
 /// What to read or write for a range, in the memory at `slot`, and where the range starts in it.
+/// Data lies in a slot as it lies in the file's blocks, which is what `O_DIRECT` needs.
 fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
-    let skew = offset % block_len(task);
+    let skew = offset % task.block();
     let span = Span {
         offset,
         address: slot + skew,
@@ -58,7 +54,7 @@ fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
     if (task.request.direction, task.access) != (Direction::Read, Access::Uncached) {
         return (span, 0);
     }
-    let (offset, len) = task.descriptor().blocks_around(offset, len);
+    let (offset, len) = task.blocks_around(offset, len);
     let blocks = Span {
         offset,
         address: slot,
@@ -67,10 +63,10 @@ fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
     (blocks, skew as usize)
 }
 
-fn place(claims: Claims<'_>, mut free: u64) -> Slot<'_> {
+/// Gives each claim whole units of `block`, the job's largest, so that all are aligned.
+fn place(claims: Claims<'_>, mut free: u64, block: u64) -> Slot<'_> {
     let mut slot = Slot::with_capacity(claims.len());
     for claim in claims {
-        let block = block_len(claim.task());
         let (span, skew) = lay_out(claim.task(), claim.file_offset(), claim.len(), free);
         free += (claim.file_offset() % block + claim.len()).next_multiple_of(block);
         slot.push(Placed {
@@ -146,7 +142,7 @@ pub(super) fn run(job: &Arc<Job>, context: &'static Context, carrier: Carrier<'_
         }
         step = room.min(2 * step);
         job.recruit(Route::Staged);
-        let mut slot = place(claims, lane.block.slot(index));
+        let mut slot = place(claims, lane.block.slot(index), job.block);
         let waits = slot.iter().any(|one| one.claim.task().waits);
         let underway = lane.start(&mut slot);
         busy[index] = Some((underway, slot));
