@@ -8,6 +8,8 @@ use super::io::Span;
 use super::{page_size, retry};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// The most that the page cache's index can split.
+const MAX_FOLIO_PAGES: u64 = 1 << 11;
 const MADV_POPULATE_READ: i32 = 22;
 const MADV_POPULATE_WRITE: i32 = 23;
 const MPOL_PREFERRED: i32 = 1;
@@ -122,10 +124,15 @@ impl Drop for Map {
     }
 }
 
-/// No folio of the page cache is larger, and each is aligned to its own size.
-pub(crate) fn largest_folio() -> u64 {
-    // What one page of 8-byte page table entries maps.
+/// The kernel's huge page, which is what one page of 8-byte page table entries maps.
+fn pmd_size() -> u64 {
     page_size() * (page_size() / 8)
+}
+
+/// No folio of the page cache is larger, and each is aligned to its own size: 2 MiB with 4 KiB
+/// pages, and 128 MiB with 64 KiB pages.
+pub(crate) fn largest_folio() -> u64 {
+    pmd_size().min(MAX_FOLIO_PAGES * page_size())
 }
 
 /// A range of a file that is mapped for writing. Its faults read no folio ahead, since that could
@@ -154,6 +161,11 @@ impl FileWindow {
     /// A window whose faults each bring in an aligned folio of up to [`largest_folio`].
     pub(crate) fn in_large_folios(fd: RawFd, range: Range<u64>) -> Result<FileWindow> {
         let mut window = FileWindow::new(fd, range)?;
+        // Large pages make few faults as they are, and some kernels would answer the advice with
+        // 512 MiB for each.
+        if pmd_size() > HUGE_PAGE as u64 {
+            return Ok(window);
+        }
         let small_pages = Map::file(fd, window.start, window.map.len, false)?;
         small_pages.advise(libc::MADV_RANDOM)?;
         let _ = small_pages.advise(libc::MADV_NOHUGEPAGE);
