@@ -44,7 +44,8 @@ struct Mailbox {
 
 impl Mailbox {
     fn is_idle(&self) -> bool {
-        self.finished.load(Acquire) == self.posted.load(Relaxed)
+        // Either may read as zero because the context has ended, which `poll` must then see.
+        self.finished.load(Acquire) == self.posted.load(Acquire)
     }
 
     fn post(&self, to: u64, from: u64, len: u64) -> u32 {
