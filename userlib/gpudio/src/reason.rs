@@ -6,8 +6,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::kernel::{OpenError, Refusal};
 
+const LOAD_THE_MODULE: &str = if cfg!(target_arch = "x86_64") {
+    "run `sudo gpudio load`"
+} else {
+    "none on this host: gpudio.ko is for x86-64, and the host routes work without it"
+};
+
 macro_rules! reasons {
-    ($($variant:ident, $name:literal, $cause:literal, $fix:literal;)*) => {
+    ($($variant:ident, $name:literal, $cause:literal, $fix:expr;)*) => {
         /// Why bytes did not take the `direct` route.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[non_exhaustive]
@@ -86,7 +92,7 @@ reasons! {
         "copy the data to local NVMe, or use NVIDIA's stack for this mount";
     Weka, "weka", "Weka goes peer to peer only through NVIDIA's module",
         "copy the data to local NVMe, or use NVIDIA's stack for this mount";
-    ModuleNotLoaded, "module_not_loaded", "gpudio.ko is not loaded", "run `sudo gpudio load`";
+    ModuleNotLoaded, "module_not_loaded", "gpudio.ko is not loaded", LOAD_THE_MODULE;
     NodeMissing, "node_missing", "gpudio.ko is loaded, but /dev/gpudio is missing",
         "pass /dev/gpudio into the container";
     NodePermission, "node_permission", "this process may not open /dev/gpudio",
