@@ -2,6 +2,7 @@
 
 With the setting `manylinux=2.28`, everything is linked by zig against that glibc.
 Without it, the wheel is for the machine that builds it.
+To cross-compile, set `CARGO_BUILD_TARGET`, and `CC` to a compiler for that target.
 """
 
 import json
@@ -61,8 +62,8 @@ def _build_programs(glibc: str | None) -> dict[str, Path]:
     """Builds the command and the library, and returns all that cargo made, by file name."""
     build = ["cargo", "build"]
     if glibc:
-        target = f"{platform.machine()}-unknown-linux-gnu.{glibc}"
-        build = ["cargo-zigbuild", "zigbuild", "--target", target]
+        target = os.environ.get("CARGO_BUILD_TARGET") or f"{platform.machine()}-unknown-linux-gnu"
+        build = ["cargo-zigbuild", "zigbuild", "--target", f"{target}.{glibc}"]
     options = ["--release", "--locked", "--message-format=json-render-diagnostics"]
     report = _output(*build, *options, "-p", "gpudio-tools", "-p", "gpudio-cufile")
     messages = [json.loads(line) for line in report.splitlines() if line.startswith("{")]
