@@ -71,21 +71,23 @@ def fork(function):
     return pid
 
 
+MACHINES = ("x86_64", "aarch64")
+# The numbers of each kind of call, on each of those machines.
 SYSTEM_CALLS = {
-    "close": [3],
-    "flock": [73],
-    "fsync": [74, 75],
-    "ftruncate": [77],
-    "link": [86, 265],
-    "unlink": [87, 263],
-    "chmod": [90, 91, 268],
-    "chown": [92, 93, 260],
-    "xattr": list(range(188, 200)),
-    "utime": [280],
-    "fallocate": [285],
+    "close": ([3], [57]),
+    "flock": ([73], [32]),
+    "fsync": ([74, 75], [82, 83]),
+    "ftruncate": ([77], [46]),
+    "link": ([86, 265], [37]),
+    "unlink": ([87, 263], [35]),
+    "chmod": ([90, 91, 268], [52, 53]),
+    "chown": ([92, 93, 260], [54, 55]),
+    "xattr": (range(188, 200), range(5, 17)),
+    "utime": ([280], [88]),
+    "fallocate": ([285], [47]),
 }
-needs_x86 = pytest.mark.skipif(
-    platform.machine() != "x86_64", reason="knows only the system call numbers of x86-64"
+needs_call_numbers = pytest.mark.skipif(
+    platform.machine() not in MACHINES, reason="does not know this machine's system call numbers"
 )
 
 
@@ -93,7 +95,8 @@ def make_fail(names, code=errno.ENOSYS, fd=None):
     """Makes system calls, or only those on `fd`, fail for good. Call it in a forked child."""
     load, if_equal, give = 0x20, 0x15, 0x06  # Classic BPF, over the kernel's seccomp_data.
     allow, refuse = (give, 0, 0, 0x7FFF_0000), (give, 0, 0, 0x5_0000 + code)
-    numbers = [number for name in names for number in SYSTEM_CALLS[name]]
+    machine = MACHINES.index(platform.machine())
+    numbers = [number for name in names for number in SYSTEM_CALLS[name][machine]]
     program = [] if fd is None else [(load, 0, 0, 16), (if_equal, 1, 0, fd), allow]
     program.append((load, 0, 0, 0))
     program += [(if_equal, len(numbers) - n, 0, number) for n, number in enumerate(numbers)]

@@ -15,7 +15,7 @@ from pathlib import Path
 import gpudio
 import numpy as np
 import pytest
-from support import in_child, make_fail, needs_x86, noise, python, small_disk
+from support import in_child, make_fail, needs_call_numbers, noise, python, small_disk
 
 DATA = noise(1 << 17)
 VALUES = np.arange(50_000)
@@ -57,7 +57,7 @@ def test_a_missing_offset_still_means_zero(path):
     assert pickle.loads(path.read_bytes()) == {"step": 3}
 
 
-@needs_x86
+@needs_call_numbers
 def test_an_error_at_close_is_raised(path):
     def child():
         file = gpudio.File(path, "w")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from gpudio.torch import _draft, _markers, _writer, checkpoint, load_file, save_file, save_sharded
 from savers import SAVERS, SUCCESSIONS, assert_only, state
-from support import SYSTEM_CALLS, in_child, make_fail, needs_x86, python
+from support import SYSTEM_CALLS, in_child, make_fail, needs_call_numbers, python
 from tensors import assert_same
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 
@@ -109,7 +109,7 @@ def test_stream_extensions_get_atomic_saves_and_permissions_too(tmp_path):
 OPTIONAL = sorted(SYSTEM_CALLS.keys() - {"close", "unlink"})
 
 
-@needs_x86
+@needs_call_numbers
 @every_saver
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EOPNOTSUPP], ids=errno.errorcode.get)
 @pytest.mark.parametrize("calls", [["ftruncate"], ["link"], OPTIONAL], ids=len)
@@ -123,7 +123,7 @@ def test_a_file_system_that_lacks_calls(tmp_path, saver, calls, code):
     assert_only(saver, tmp_path, 2)
 
 
-@needs_x86
+@needs_call_numbers
 @every_saver
 def test_a_file_system_that_removes_nothing(tmp_path, saver):
     def child():
@@ -176,7 +176,7 @@ def test_a_file_system_that_only_appends_and_never_renames_over(
     assert_only(saver, tmp_path, 2)
 
 
-@needs_x86
+@needs_call_numbers
 @every_saver
 def test_an_error_at_close_fails_the_save(tmp_path, saver):
     def child():

@@ -5,9 +5,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use crate::status::*;
 
-pub const PAGE: u64 = 4096;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+
+pub fn page_size() -> u64 {
+    // SAFETY: no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
 
 pub struct Mapping {
     pub address: u64,
@@ -62,7 +66,7 @@ pub fn populate(address: u64, len: u64, writable: bool) -> bool {
     } else {
         libc::MADV_POPULATE_READ
     };
-    let start = address - address % PAGE;
+    let start = address - address % page_size();
     // SAFETY: the advice changes no contents, and the kernel checks the range.
     let advise = |len: u64| unsafe { libc::madvise(start as _, len as usize, advice) } == 0;
     // Kernels before 5.14 refuse the advice even for no bytes: nothing can be checked there.

@@ -6,7 +6,7 @@ use super::{Out, put};
 use crate::context;
 use crate::gate::{self, call};
 use crate::knobs::Gauge;
-use crate::mapping::{Mapping, PAGE};
+use crate::mapping::{Mapping, page_size};
 use crate::memory::{self, Allocation, Kind, Store, space};
 use crate::status::*;
 use crate::stream::Stream;
@@ -102,12 +102,13 @@ extern "C" fn cuMemGetHandleForAddressRange(
             kind == DMA_BUF_FD && flags <= MAPPING_TYPE_PCIE,
             INVALID_VALUE,
         )?;
+        let page = page_size();
         require(
-            len > 0 && address % PAGE == 0 && len % PAGE == 0,
+            len > 0 && address % page == 0 && len % page == 0,
             INVALID_VALUE,
         )?;
         // An allocation need not fill its last page.
-        let allocations = space().cover(address, len - PAGE + 1)?;
+        let allocations = space().cover(address, len - page + 1)?;
         let gpu = allocations[0].gpu;
         let mut parts = Vec::new();
         for allocation in &allocations {
@@ -118,7 +119,7 @@ extern "C" fn cuMemGetHandleForAddressRange(
             };
             require(allocation.gpu.ordinal == gpu.ordinal, INVALID_VALUE)?;
             let start = address.max(allocation.base);
-            let end = (address + len).min(allocation.end().next_multiple_of(PAGE));
+            let end = (address + len).min(allocation.end().next_multiple_of(page));
             parts.push((
                 physical.clone(),
                 start - allocation.base + skew,
