@@ -46,20 +46,21 @@ class Offer:
 class Archive:
     """The host's apt, with its proxy settings, but with a source list and state of its own."""
 
-    def __init__(self, stage: Stage, suite: str) -> None:
+    def __init__(self, stage: Stage, suite: str, architecture: str = "amd64") -> None:
         self._stage = stage
         self._suite = suite
         state = stage.path / "apt"
         (state / "lists/partial").mkdir(parents=True)
         (state / "none").mkdir()
         (state / "status").touch()
-        (state / "sources.list").write_text(_source_line(suite))
+        (state / "sources.list").write_text(_source_line(suite, architecture))
         self._options = [
             f"-oDir::Etc::SourceList={state}/sources.list",
             f"-oDir::Etc::SourceParts={state}/none",
             f"-oDir::State::Lists={state}/lists",
             f"-oDir::State::Status={state}/status",
             f"-oDir::Cache={state}",
+            f"-oAPT::Architecture={architecture}",
             "-oAPT::Sandbox::User=root",
             "-oAcquire::Retries=3",
         ]
@@ -81,15 +82,20 @@ class Archive:
         found.sort(key=lambda offer: [int(n) for n in re.findall(r"\d+", offer.version)])
         return list({offer.series: offer for offer in found}.values())[::-1]
 
+    def dependency(self, metapackage: str) -> str:
+        """The package that a metapackage stands for."""
+        query = ["apt-cache", *self._options, "depends", metapackage]
+        return subprocess.check_output(query, text=True).partition("Depends:")[2].split()[0]
+
     def download(self, packages: list[str], folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._stage.run(["apt-get", *self._options, "download", *packages], cwd=folder)
 
 
-def _source_line(suite: str) -> str:
+def _source_line(suite: str, architecture: str) -> str:
     sources = root.tree() / "etc/apt/sources.list"
     match = re.search(rf"^deb (?:\[.*\] )?(\S+) {root.SUITE} main", sources.read_text(), re.M)
     if not match:
         raise LabError(f"{sources} names no mirror for {root.SUITE}")
     keyring = root.tree() / "usr/share/keyrings/debian-archive-keyring.gpg"
-    return f"deb [arch=amd64 signed-by={keyring}] {match[1]} {suite} main\n"
+    return f"deb [arch={architecture} signed-by={keyring}] {match[1]} {suite} main\n"

@@ -20,34 +20,45 @@ LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
 def tree() -> Path:
-    return cached(f"root-{KEY}", f"a Debian {SUITE} root", _bootstrap) / "tree"
+    def build(stage: Stage) -> None:
+        bootstrap(stage, PACKAGES, "amd64")
+
+    return cached(f"root-{KEY}", f"a Debian {SUITE} root", build) / "tree"
 
 
 def image() -> Path:
     """The root as an ext4 image: programs start much faster from it than over 9p."""
 
     def build(stage: Stage) -> None:
-        disk = stage.path / "root.img"
-        disk.touch()
-        options = ["-q", "-t", "ext4", "-O", "^has_journal", "-d", str(tree())]
-        stage.run(as_root([*program("usr/sbin/mke2fs"), *options, disk, "3G"]))
+        pack(stage, tree())
 
     return cached(f"image-{KEY}", "the guest's root disk", build) / "root.img"
 
 
-def program(path: str) -> list[str]:
-    """A command that runs one of the root's programs on the host, with no privilege."""
-    libraries = tree() / LIBRARIES
+def pack(stage: Stage, folder: Path) -> None:
+    """Makes the stage's root.img from a folder."""
+    disk = stage.path / "root.img"
+    disk.touch()
+    options = ["-q", "-t", "ext4", "-O", "^has_journal", "-d", str(folder)]
+    stage.run(as_root([*program("usr/sbin/mke2fs"), *options, disk, "3G"]))
+
+
+def program(path: str, top: Path | None = None) -> list[str]:
+    """A command that runs a program of the root, or of `top`, on the host, with no privilege."""
+    top = top or tree()
+    libraries = top / LIBRARIES
     loader = libraries / "ld-linux-x86-64.so.2"
-    return [str(loader), "--library-path", str(libraries), str(tree() / path)]
+    return [str(loader), "--library-path", str(libraries), str(top / path)]
 
 
-def inside(command: Command, cwd: Path, shares: Sequence[Path] = ()) -> Command:
-    """A command that runs in the root, as the caller, with the checkout and the cache in place."""
+def inside(
+    command: Command, cwd: Path, shares: Sequence[Path] = (), top: Path | None = None
+) -> Command:
+    """A command that runs in the root, or in `top`, as the caller, with the checkout and cache."""
     folders = sorted({CHECKOUT, CACHE, cwd, *shares})
     user = f"{os.getuid()}:{os.getgid()}"
     return as_root(
-        ["unshare", "--mount", HERE / "enter", tree(), user, cwd, *folders, "--", *command]
+        ["unshare", "--mount", HERE / "enter", top or tree(), user, cwd, *folders, "--", *command]
     )
 
 
@@ -69,15 +80,16 @@ def _backports_hook() -> str:
     )
 
 
-def _bootstrap(stage: Stage) -> None:
+def bootstrap(stage: Stage, packages: list[str], architectures: str, variant: str = "apt") -> None:
+    """Installs Debian in the stage's folder `tree`."""
     stage.run([CHECKOUT / "scripts/deps", "mmdebstrap", "debian-archive-keyring"])
     options = [
-        "--variant=apt",
-        "--architectures=amd64",
+        f"--variant={variant}",
+        f"--architectures={architectures}",
         "--dpkgopt=force-unsafe-io",
         "--dpkgopt=path-exclude=/usr/share/doc/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
-        f"--include={','.join(PACKAGES)}",
+        f"--include={','.join(packages)}",
         f"--setup-hook={_backports_hook()}",
         *_host_apt_options(),
     ]
