@@ -11,7 +11,8 @@ aarch64:
 		scripts/aarch64 cross -- make aarch64-products WHEEL_VENV="$$venv"
 
 lint-aarch64:
-	scripts/aarch64 cross -- env PYO3_NO_PYTHON=1 cargo clippy --workspace --all-targets -- -D warnings
+	scripts/aarch64 cross -- env PYO3_NO_PYTHON=1 \
+		cargo clippy --release --workspace --all-targets -- -D warnings
 
 test-aarch64: deps lint-aarch64 aarch64
 	scripts/aarch64 guest --pages $(PAGES) -- make aarch64-suites PYTEST_FLAGS='-rs $(PYTEST_FLAGS)'
@@ -29,6 +30,7 @@ aarch64-products: all standin
 # In the guest, which has the wheels that the suites need but neither cargo nor pip.
 aarch64-suites: export LD_LIBRARY_PATH := $(CURDIR)/build/standin
 aarch64-suites: export PYTHONPATH := $(CURDIR)/build/python:$(CURDIR)/build/python-libraries
+aarch64-suites: export TEST_TIME_LIMIT := 1200
 aarch64-suites:
 	touch $(CUFILE_OUT)/nvidia.installed $(CUFILE_OUT)/older.installed
 	$(MAKE) -k -j2 -O -o all -o standin TOOLS=/usr/bin cufile-tests

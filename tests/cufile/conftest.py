@@ -11,7 +11,6 @@ import pytest
 
 pytest.register_assert_rewrite("binding", "rig")
 
-TIME_LIMIT = float(os.environ.get("TEST_TIME_LIMIT", 120))
 SKIPPED = 77
 
 
@@ -24,6 +23,8 @@ def rig(tmp_path):
 
 
 def _run_in_child(item, output):
+    from rig import TIME_LIMIT
+
     os.dup2(output, 1)
     os.dup2(output, 2)
     faulthandler.enable(output)

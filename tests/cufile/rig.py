@@ -20,6 +20,7 @@ from binding import LIBRARY, PROGRAMS, ROOT, CuFile
 sys.path.insert(0, str(ROOT / "tests/standin"))
 from standin import Cuda
 
+TIME_LIMIT = float(os.environ.get("TEST_TIME_LIMIT", 120))
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY = 65534
 GUARD = b"\x5a"
@@ -50,7 +51,7 @@ def forked(function, *arguments):
     warnings.simplefilter("ignore", DeprecationWarning)
     if (child := os.fork()) == 0:
         try:
-            signal.alarm(100)
+            signal.alarm(int(TIME_LIMIT * 5 / 6))
             function(*arguments)
         except BaseException:
             sys.excepthook(*sys.exc_info())
