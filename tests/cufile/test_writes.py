@@ -1,6 +1,7 @@
 """What a large write shows to others: the file's size, and the page cache around its range."""
 
 import ctypes
+import mmap
 import os
 import threading
 
@@ -9,7 +10,7 @@ from binding import C
 from rig import KIB, MIB, noise, same
 
 # Long enough that the write brings folios in ahead.
-SIZE = 40 * MIB + 5 * 4 * KIB
+SIZE = 40 * MIB + 5 * mmap.PAGESIZE
 PLACES = pytest.mark.parametrize("place", ["buffered", "direct", "tmpfs"])
 
 
@@ -93,7 +94,7 @@ def test_a_large_write_caches_no_page_outside_its_range(rig, kind):
     assert cached_pages(fd, 0, SIZE) == cached_pages(fd, 2 * SIZE, 3 * SIZE) == 0
 
     # The gap between two entries belongs to someone else too.
-    gap = 4 * KIB
+    gap = mmap.PAGESIZE
     os.ftruncate(fd, 0)
     starts = (0, SIZE + gap)
     assert (
