@@ -108,7 +108,7 @@ def wheels(requirements: Path) -> Path:
     """A folder in which the requirements are installed for the guest's Python."""
 
     def build(stage: Stage) -> None:
-        venv = [CHECKOUT / "scripts/venv", "tools", CHECKOUT / "scripts/requirements.txt"]
+        venv: Command = [CHECKOUT / "scripts/venv", "tools", CHECKOUT / "scripts/requirements.txt"]
         pip = Path(subprocess.check_output(venv, text=True).strip(), "bin/pip")
         version = (cross_root() / "usr/bin/python3").readlink().name.removeprefix("python")
         options = ["--no-deps", "--no-compile", "--only-binary=:all:", "--python-version", version]
