@@ -10,12 +10,15 @@ aarch64:
 	venv=$$(scripts/venv wheel userlib/python/backend/requirements.txt) && \
 		scripts/aarch64 cross -- make aarch64-products WHEEL_VENV="$$venv"
 
+# Debian's older clippy has false alarms in three lints, which are left to `make lint-rust`.
 lint-aarch64:
 	scripts/aarch64 cross -- env PYO3_NO_PYTHON=1 \
-		cargo clippy --release --workspace --all-targets -- -D warnings
+		cargo clippy --release --workspace --all-targets -- -D warnings \
+		-A clippy::precedence -A clippy::comparison_chain -A clippy::undocumented_unsafe_blocks
 
-test-aarch64: deps lint-aarch64 aarch64
+test-aarch64: deps aarch64
 	scripts/aarch64 guest --pages $(PAGES) -- make aarch64-suites PYTEST_FLAGS='-rs $(PYTEST_FLAGS)'
+	$(MAKE) lint-aarch64
 
 # With the cross compilers. The guest gets the Python package from the wheel.
 aarch64-products: CARGO_OUT = $(CARGO_TARGET_DIR)/$(CARGO_BUILD_TARGET)/release
