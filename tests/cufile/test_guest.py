@@ -139,7 +139,7 @@ def test_a_program_whose_folder_has_no_name_is_not_taken_for_ended(rig):
 
 @pytest.mark.parametrize("call", ["batch", "vector"])
 def test_a_count_that_cannot_be_allocated_is_an_error(rig, call):
-    count, lib, buffer = 1 << 20, rig.lib, rig.buffer(16, "host")
+    count, lib, buffer = 1 << 18, rig.lib, rig.buffer(16, "host")
     fd = rig.open(rig.file(noise(count)))
     if call == "batch":
         one = lib.entries([(READ, 0, buffer.address, 1, 0, 0)])
@@ -165,7 +165,7 @@ def test_a_count_that_cannot_be_allocated_is_an_error(rig, call):
         assert lib.Read(handle, buffer.address, 16, 0, 0) == 16
 
     # Each limit stops the call at another of its allocations.
-    for room in (16, 100, 160, 256):
+    for room in (4, 25, 40, 64):
         forked(attempt, room * MIB)()
 
 

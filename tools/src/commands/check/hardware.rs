@@ -13,7 +13,7 @@ use crate::host::driver::{Doubt, Driver};
 use crate::host::pairing::{Path, Reach};
 use crate::host::pci::{Device, Role};
 use crate::output::units::{self, GIB, MIB};
-use crate::output::{listed, printable};
+use crate::output::listed;
 
 /// Below this, a GPU's BAR holds few of a program's buffers.
 const SMALL_BAR: u64 = GIB;
