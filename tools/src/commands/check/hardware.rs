@@ -12,8 +12,8 @@ use crate::host::Host;
 use crate::host::driver::{Doubt, Driver};
 use crate::host::pairing::{Path, Reach};
 use crate::host::pci::{Device, Role};
-use crate::output::units::{self, GIB, MIB};
 use crate::output::listed;
+use crate::output::units::{self, GIB, MIB};
 
 /// Below this, a GPU's BAR holds few of a program's buffers.
 const SMALL_BAR: u64 = GIB;
