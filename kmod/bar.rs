@@ -14,12 +14,11 @@ use core::ops::Range;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
-use crate::gpu::Gpu;
 use crate::refusal::{Failure, Refusal};
 use crate::sys::kernfs::Entry;
 use crate::sys::limit::Limit;
 use crate::sys::pages::{PageMap, Pages};
-use crate::sys::pci::{Bar, Device, Locked};
+use crate::sys::pci::{Address, Bar, Device, Locked};
 use crate::sys::{fault::gfp, task};
 
 const PAGE: u64 = PAGE_SIZE as u64;
@@ -59,31 +58,26 @@ pub(crate) fn bytes_with_pages(device: &Device) -> u64 {
 
 /// The pages of `part` of the buffer that has these DMA addresses.
 pub(crate) fn resolve(
-    gpu: &Gpu,
+    gpu_address: Address,
+    device: &Device,
+    foreign_driver: &mut ForeignDriver,
     dma_ranges: impl Iterator<Item = Range<u64>>,
     part: Range<u64>,
 ) -> Result<Pages, Failure> {
-    let mut foreign_driver = gpu.bar_lock.lock();
-    let locked = lock(&gpu.device)?;
-    let driver_link = gpu
-        .address
-        .driver_link()
-        .filter(|_| gpu.device.has_driver());
+    let locked = lock(device)?;
+    let driver_link = gpu_address.driver_link().filter(|_| device.has_driver());
     let pages = Pages::new(driver_link.ok_or(Refusal::NoGpuDriver)?);
     // An exporter may give the proxy physical or bus addresses, and does not say which.
     let mut bars = KVec::new();
-    for bar in gpu
-        .device
-        .bars()
-        .filter(|bar| gpu.device.has_same_bus_address(bar))
-    {
+    for bar in device.bars().filter(|bar| device.has_same_bus_address(bar)) {
         bars.push(bar, gfp()?)?;
     }
     let mut resolver = Resolver {
-        gpu,
+        gpu_address,
+        device,
         locked,
         bars: &bars,
-        foreign_driver: &mut foreign_driver,
+        foreign_driver,
         pages_bytes: None,
         pages,
     };
@@ -114,7 +108,8 @@ fn lock(device: &Device) -> Result<Locked<'_>, Refusal> {
 }
 
 struct Resolver<'a> {
-    gpu: &'a Gpu,
+    gpu_address: Address,
+    device: &'a Device,
     locked: Locked<'a>,
     bars: &'a [Bar],
     foreign_driver: &'a mut ForeignDriver,
@@ -140,7 +135,7 @@ impl Resolver<'_> {
             // The module adds no pagemap that large.
             let is_foreign = covered.end - covered.start > PIECE;
             if is_foreign && !self.foreign_driver.is_bound() {
-                self.foreign_driver.0 = self.gpu.address.driver_link();
+                self.foreign_driver.0 = self.gpu_address.driver_link();
             }
             physical.start = physical.end.min(covered.end).min(bar.physical.end);
             let held = (!is_foreign).then_some(map);
@@ -158,7 +153,7 @@ impl Resolver<'_> {
         if self.foreign_driver.is_bound() {
             return Err(Refusal::ForeignPages.into());
         }
-        let device = &self.gpu.device;
+        let device = self.device;
         let limit = match Limit::PagesBytes.get() {
             0 => largest(device),
             limit => limit,

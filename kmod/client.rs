@@ -9,10 +9,13 @@ use kernel::sync::Arc;
 
 use crate::account::{Charge, Membership, Resource};
 use crate::completions::Completions;
+use crate::flags::{is_trial, no_flags};
 use crate::outcome::Outcome;
+use crate::query;
 use crate::refusal::{Failure, Refusal};
 use crate::region::Registration;
 use crate::request::Request;
+use crate::state::Driver;
 use crate::stats::Call;
 use crate::sys::dmabuf::DmaBuf;
 use crate::sys::fault::gfp;
@@ -23,7 +26,6 @@ use crate::sys::user::{Plain, UserArray};
 use crate::sys::wait::{try_mutex, Mutex, WaitQueue};
 use crate::sys::{block, pci, task, uapi};
 use crate::usage::Usage;
-use crate::{query, Driver};
 
 #[derive(Default)]
 struct Regions {
@@ -237,21 +239,4 @@ fn exchange<T: Plain>(address: u64, handle: impl FnOnce(&mut T) -> Result) -> Re
     let mut call = argument.read(0)?;
     handle(&mut call)?;
     argument.write(0, &call)
-}
-
-fn no_flags(flags: u32) -> Result {
-    match flags {
-        0 => Ok(()),
-        _ => Err(EINVAL),
-    }
-}
-
-/// Checks the flags of a call that may be a trial.
-pub(crate) fn is_trial(flags: u32) -> Result<bool> {
-    match flags {
-        0 => Ok(false),
-        uapi::GPUDIO_FLAG_TRIAL if task::is_admin() => Ok(true),
-        uapi::GPUDIO_FLAG_TRIAL => Err(EPERM),
-        _ => Err(EINVAL),
-    }
 }

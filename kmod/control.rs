@@ -8,12 +8,12 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::pair::{Pair, Terms};
+use crate::state::Driver;
+use crate::storage::block::Volume;
 use crate::sys::block::{DeviceNumber, Disk};
 use crate::sys::limit::Limit;
 use crate::sys::sysfs::{Files, Folder};
 use crate::sys::{errno, fault, pci, uapi};
-use crate::volume::Volume;
-use crate::Driver;
 
 pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
     let mut files = Files::default();

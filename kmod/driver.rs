@@ -17,14 +17,16 @@
 //! Every other lock of ours is a leaf. None is held while touching user memory, calling a file
 //! system or an exporter, or waiting for I/O, and the exporter's callback takes none.
 
+#![deny(unsafe_code)]
+
 mod account;
 mod bar;
 mod client;
 mod completions;
 mod control;
 mod events;
+mod flags;
 mod gpu;
-mod multipath;
 mod outcome;
 mod pair;
 mod plan;
@@ -33,17 +35,20 @@ mod reach;
 mod refusal;
 mod region;
 mod request;
+mod state;
 mod stats;
+mod storage;
+#[allow(unsafe_code)]
 mod sys;
 mod target;
 mod usage;
-mod volume;
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use account::Accounts;
 use gpu::Gpus;
+use state::Driver;
 use stats::Stats;
 use sys::fault::gfp;
 use sys::node::Node;
@@ -55,13 +60,6 @@ module! {
     name: "gpudio",
     description: "Peer-to-peer DMA between files on NVMe and GPU memory",
     license: "GPL",
-}
-
-/// What all clients share.
-struct Driver {
-    stats: Stats,
-    accounts: Accounts,
-    gpus: Gpus,
 }
 
 struct Gpudio {

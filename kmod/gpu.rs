@@ -2,6 +2,8 @@
 
 //! The GPUs that root has enabled or tried, each with its pairs.
 
+use core::ops::Range;
+
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
@@ -11,13 +13,14 @@ use crate::events::Events;
 use crate::pair::{Line, Pair, Terms};
 use crate::refusal::{Failure, Refusal};
 use crate::stats::{Traffic, Verdicts};
+use crate::storage::block::Volume;
 use crate::sys::block::{DeviceNumber, Disk};
 use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
+use crate::sys::pages::Pages;
 use crate::sys::pci;
 use crate::sys::sysfs::{Attribute, Files, Folder};
 use crate::sys::wait::{try_mutex, Mutex};
-use crate::volume::Volume;
 
 /// We use the upper half of the 1024 priority hints; the kernel defines only the first few.
 const FIRST_HINT: u32 = 512;
@@ -43,7 +46,7 @@ pub(crate) struct Gpu {
     pub(crate) traffic: Traffic,
     pub(crate) registered_bytes: Atomic<u64>,
     /// Lets registrations queue here instead of failing to get the device lock.
-    pub(crate) bar_lock: Mutex<bar::ForeignDriver>,
+    bar_lock: Mutex<bar::ForeignDriver>,
     pairs: Mutex<KVec<Recorded>>,
 }
 
@@ -75,6 +78,22 @@ impl Gpu {
             None => Pair::new(volume, Terms::UNKNOWN),
         };
         Ok(Arc::new(made_up, gfp()?)?)
+    }
+
+    /// Returns the pages of `part` of a dma-buf of this GPU, given the buffer's DMA addresses.
+    pub(crate) fn pages(
+        &self,
+        dma_ranges: impl Iterator<Item = Range<u64>>,
+        part: Range<u64>,
+    ) -> Result<Pages, Failure> {
+        let mut foreign_driver = self.bar_lock.lock();
+        bar::resolve(
+            self.address,
+            &self.device,
+            &mut foreign_driver,
+            dma_ranges,
+            part,
+        )
     }
 
     fn pair(&self, number: DeviceNumber) -> Option<Arc<Pair>> {

@@ -10,10 +10,10 @@ use kernel::sync::Arc;
 
 use crate::events::Events;
 use crate::refusal::Refusal;
+use crate::storage::block::{Device, Volume};
 use crate::sys::dio::Direction;
 use crate::sys::pci;
 use crate::sys::uapi::{GPUDIO_OPT_IN_LVM, GPUDIO_OPT_IN_MIRROR_WRITES, GPUDIO_OPT_IN_NVMEOF};
-use crate::volume::{Device, Volume};
 
 const PROVED: u32 = 1 << 16;
 const FAILED: u32 = 1 << 17;

@@ -4,18 +4,19 @@
 
 use kernel::prelude::*;
 
+use crate::flags::is_trial;
 use crate::gpu::Gpu;
 use crate::refusal::Refusal;
+use crate::state::Driver;
+use crate::storage::block::Volume;
 use crate::sys::dio::Direction;
 use crate::sys::file::File;
 use crate::sys::user::{Plain, UserArray};
 use crate::sys::{pci, uapi};
 use crate::target::{self, Target};
-use crate::volume::Volume;
-use crate::{client, Driver};
 
 pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result {
-    let trial = client::is_trial(query.flags)?;
+    let trial = is_trial(query.flags)?;
     let address = pci::Address::decode(&query.gpu)?;
     let file = File::get(query.fd)?;
     *query = uapi::gpudio_query {

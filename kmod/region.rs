@@ -14,7 +14,6 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
 use crate::account::{Charge, Membership, Resource};
-use crate::bar;
 use crate::gpu::Gpu;
 use crate::refusal::{Failure, Refusal};
 use crate::sys::dio::Direction;
@@ -138,7 +137,7 @@ impl Registration {
 
         let mapping = Mapping::new(buffer, region.gpu.proxy.clone(), region.clone())?;
         let memory = Memory {
-            pages: bar::resolve(&region.gpu, mapping.ranges(), part)?,
+            pages: region.gpu.pages(mapping.ranges(), part)?,
             _mapping: mapping,
             _held: Held::new(region.clone()),
         };

@@ -8,18 +8,20 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::completions::Slot;
+use crate::flags::is_trial;
 use crate::gpu::Gpu;
 use crate::outcome::{Outcome, Stop};
 use crate::pair::Pair;
+use crate::plan;
 use crate::refusal::{Failure, Refusal};
 use crate::region::{Memory, Region};
+use crate::state::Driver;
 use crate::sys::block::Priority;
 use crate::sys::dio::{Dio, Direction, End, Listener, Prepared, Report};
 use crate::sys::file::{File, Scratch};
 use crate::sys::{task, trace, uapi};
 use crate::target::{self, Target};
 use crate::usage::Usage;
-use crate::{client, plan, Driver};
 
 /// A request as the caller gave it.
 pub(crate) struct Request<'a> {
@@ -66,7 +68,7 @@ impl Request<'_> {
 
     fn try_admit<L: Listener>(&self, direction: Direction) -> Result<Admission<L>, Failure> {
         let raw = self.raw;
-        let trial = client::is_trial(raw.flags.into())?;
+        let trial = is_trial(raw.flags.into())?;
         if raw.length == 0 {
             return Ok(Admission::Settled(Outcome::nothing(Stop::Done)));
         }

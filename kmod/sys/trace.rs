@@ -4,11 +4,11 @@
 
 use super::block::DeviceNumber;
 use super::text::Name;
-use super::{bindings, pci, uapi};
+use super::{bindings, pci};
 
 /// A request goes to the file system, for its first `bytes`.
 pub(crate) fn submit(
-    request: &uapi::gpudio_request,
+    request: &bindings::gpudio_request,
     gpu: pci::Address,
     volume: DeviceNumber,
     bytes: u64,
@@ -18,7 +18,7 @@ pub(crate) fn submit(
 }
 
 /// A request that was submitted has ended.
-pub(crate) fn complete(completion: &uapi::gpudio_completion, time_ns: u64) {
+pub(crate) fn complete(completion: &bindings::gpudio_completion, time_ns: u64) {
     // SAFETY: the structure is only read, during the call.
     unsafe { bindings::gpudio_trace_complete(completion, time_ns) }
 }

@@ -9,11 +9,17 @@ use core::pin::Pin;
 use core::ptr::NonNull;
 
 use crate::bindings;
-use crate::error::Result;
+use crate::error::{code::ENOMEM, Error, Result};
 
 /// There was no memory.
 #[derive(Clone, Copy, Debug)]
 pub struct AllocError;
+
+impl From<AllocError> for Error {
+    fn from(_: AllocError) -> Self {
+        ENOMEM
+    }
+}
 
 /// The bits of the kernel's flags differ between kernels, so `runtime.c` passes them: always the
 /// two that are named here.

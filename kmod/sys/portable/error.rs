@@ -4,7 +4,6 @@
 
 use core::ops::Range;
 
-use crate::alloc::AllocError;
 use crate::ffi::c_int;
 
 const ERRNOS: Range<isize> = -4095..0;
@@ -53,12 +52,6 @@ impl Error {
     /// The negative errno.
     pub fn to_errno(self) -> c_int {
         self.0.into()
-    }
-}
-
-impl From<AllocError> for Error {
-    fn from(_: AllocError) -> Self {
-        code::ENOMEM
     }
 }
 

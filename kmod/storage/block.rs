@@ -7,7 +7,7 @@ use core::hash::{Hash, Hasher};
 
 use kernel::prelude::*;
 
-use crate::multipath::UnlistedPaths;
+use super::multipath::UnlistedPaths;
 use crate::reach;
 use crate::refusal::Refusal;
 use crate::sys::block::{DeviceNumber, Disk, Features, WeakDisk};

@@ -13,7 +13,7 @@ use crate::sys::block::Disk;
 use crate::sys::kernfs::Entry;
 use crate::sys::text::Name;
 
-pub(crate) struct UnlistedPaths {
+pub(super) struct UnlistedPaths {
     head: Name,
     count: usize,
     /// `/sys/block`. A disk gets its link there only after `Disk::for_all` can find it.
@@ -24,7 +24,7 @@ pub(crate) struct UnlistedPaths {
 
 impl UnlistedPaths {
     /// The caller then looks for the paths, and gives their number to [`Self::expect`].
-    pub(crate) fn watch(head: &Disk) -> Result<Self> {
+    pub(super) fn watch(head: &Disk) -> Result<Self> {
         let all_disks = Entry::at(&["block"]).ok_or(ENODEV)?;
         Ok(Self {
             head: Name::new(head.name())?,
@@ -35,11 +35,11 @@ impl UnlistedPaths {
     }
 
     /// The count must be that of the paths which are judged: a second walk could find another.
-    pub(crate) fn expect(&mut self, count: usize) {
+    pub(super) fn expect(&mut self, count: usize) {
         self.count = count;
     }
 
-    pub(crate) fn includes(&self, disk: &Disk) -> bool {
+    pub(super) fn includes(&self, disk: &Disk) -> bool {
         let controller = || {
             let (subsystem, namespace) = self.head.as_str().rsplit_once('n')?;
             let middle = disk
@@ -56,7 +56,7 @@ impl UnlistedPaths {
     }
 
     /// Whether there are as many as there were. `any` is any disk.
-    pub(crate) fn is_unchanged(&self, any: &Disk) -> bool {
+    pub(super) fn is_unchanged(&self, any: &Disk) -> bool {
         let revision = self.all_disks.revision();
         if revision == self.counted_at.load(Relaxed) {
             return true;

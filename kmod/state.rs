@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state that the whole module shares.
+
+use crate::account::Accounts;
+use crate::gpu::Gpus;
+use crate::stats::Stats;
+
+/// The state that all open files and all sysfs files share. Each field does its own locking.
+pub(crate) struct Driver {
+    pub(crate) stats: Stats,
+    pub(crate) accounts: Accounts,
+    pub(crate) gpus: Gpus,
+}
