@@ -51,9 +51,9 @@ impl Account {
 }
 
 /// A client's hold on its user's account.
-pub(crate) struct Membership(Arc<Account>);
+pub(crate) struct AccountRef(Arc<Account>);
 
-impl Membership {
+impl AccountRef {
     pub(crate) fn charge(&self, resource: Resource, amount: u64) -> Result<Charge, Refusal> {
         let used = &self.0.used[resource as usize];
         let mut before = used.load(Relaxed);
@@ -73,7 +73,7 @@ impl Membership {
     }
 }
 
-impl Drop for Membership {
+impl Drop for AccountRef {
     fn drop(&mut self) {
         self.0.clients.fetch_sub(1, Relaxed);
     }
@@ -104,12 +104,12 @@ impl Accounts {
         })
     }
 
-    pub(crate) fn join(&self, user: u32) -> Result<Membership> {
+    pub(crate) fn open(&self, user: u32) -> Result<AccountRef> {
         let mut all = self.all.lock();
         all.retain(|account| account.is_in_use());
         if let Some(account) = all.iter().find(|account| account.user == user) {
             account.clients.add(1, Relaxed);
-            return Ok(Membership(account.clone()));
+            return Ok(AccountRef(account.clone()));
         }
         let account = Account {
             user,
@@ -118,6 +118,6 @@ impl Accounts {
         };
         let account = Arc::new(account, gfp()?)?;
         all.push(account.clone(), gfp()?)?;
-        Ok(Membership(account))
+        Ok(AccountRef(account))
     }
 }

@@ -25,7 +25,7 @@ const PAGE: u64 = PAGE_SIZE as u64;
 /// Pagemaps start and end on memory subsections.
 const SUBSECTION: u64 = 2 << 20;
 /// The most that is added at a time.
-const PIECE: u64 = 64 << 20;
+const MAX_CHUNK: u64 = 64 << 20;
 const LOCK_ATTEMPTS: u32 = 20;
 const LOCK_PAUSE_MS: u32 = 5;
 
@@ -121,7 +121,7 @@ struct Resolver<'a> {
 impl Resolver<'_> {
     fn append(&mut self, mut physical: Range<u64>) -> Result<(), Failure> {
         while !physical.is_empty() {
-            task::breathe()?;
+            task::cond_resched_killable()?;
             let start = physical.start;
             let bar = self.bars.iter().find(|bar| bar.physical.contains(&start));
             let bar = bar
@@ -133,7 +133,7 @@ impl Resolver<'_> {
             };
             let covered = map.peer_range().ok_or(Refusal::ForeignPages)?;
             // The module adds no pagemap that large.
-            let is_foreign = covered.end - covered.start > PIECE;
+            let is_foreign = covered.end - covered.start > MAX_CHUNK;
             if is_foreign && !self.foreign_driver.is_bound() {
                 self.foreign_driver.0 = self.gpu_address.driver_link();
             }
@@ -163,9 +163,9 @@ impl Resolver<'_> {
             .get_or_insert_with(|| bytes_with_pages(device));
         // The PAT refuses a range that others have mapped with different cache types, as NVIDIA's
         // driver maps its doorbell and its memory. A smaller piece may hold only one.
-        let mut piece = PIECE;
-        while piece >= SUBSECTION {
-            let free = free_around(bar, address, piece);
+        let mut chunk = MAX_CHUNK;
+        while chunk >= SUBSECTION {
+            let free = free_around(bar, address, chunk);
             let grown = *total + (free.end - free.start);
             if grown > limit {
                 return Err(Refusal::PagesLimit.into());
@@ -175,7 +175,7 @@ impl Resolver<'_> {
                     *total = grown;
                     return Ok(PageMap::at(address).ok_or(Refusal::GpuBusy)?);
                 }
-                Err(error) if error == EBUSY => piece /= 2,
+                Err(error) if error == EBUSY => chunk /= 2,
                 Err(error) if error == ENOMEM => return Err(error.into()),
                 Err(_) => return Err(Refusal::BarUnmappable.into()),
             }
@@ -185,10 +185,10 @@ impl Resolver<'_> {
 }
 
 /// The subsections without pages around `address`, within its aligned piece of that size.
-fn free_around(bar: &Bar, address: u64, piece: u64) -> Range<u64> {
-    let piece_start = address - address % piece;
-    let lowest = piece_start.max(bar.physical.start);
-    let highest = piece_start.saturating_add(piece).min(bar.physical.end);
+fn free_around(bar: &Bar, address: u64, chunk: u64) -> Range<u64> {
+    let chunk_start = address - address % chunk;
+    let lowest = chunk_start.max(bar.physical.start);
+    let highest = chunk_start.saturating_add(chunk).min(bar.physical.end);
     let mut free = address - address % SUBSECTION..address - address % SUBSECTION;
     while free.start > lowest && PageMap::at(free.start - SUBSECTION).is_none() {
         free.start -= SUBSECTION;

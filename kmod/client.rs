@@ -7,7 +7,7 @@ use core::fmt;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-use crate::account::{Charge, Membership, Resource};
+use crate::account::{AccountRef, Charge, Resource};
 use crate::completions::Completions;
 use crate::flags::{is_trial, no_flags};
 use crate::outcome::Outcome;
@@ -47,7 +47,7 @@ impl Regions {
 pub(crate) struct Client {
     regions: Mutex<Regions>,
     completions: Arc<Completions>,
-    account: Membership,
+    account: AccountRef,
     usage: Arc<Usage>,
     driver: Arc<Driver>,
 }
@@ -59,7 +59,7 @@ impl OpenFile for Client {
         Ok(Self {
             regions: try_mutex!(Regions::default()),
             completions: Completions::new()?,
-            account: driver.accounts.join(task::user())?,
+            account: driver.accounts.open(task::user())?,
             usage: Arc::new(Usage::new(), gfp()?)?,
             driver: driver.clone(),
         })
@@ -67,18 +67,18 @@ impl OpenFile for Client {
 
     fn ioctl(&self, command: u32, argument: u64) -> Result {
         match command {
-            uapi::GPUDIO_IOCTL_INFO => exchange(argument, |info| self.info(info)),
+            uapi::GPUDIO_IOCTL_INFO => with_argument(argument, |info| self.info(info)),
             uapi::GPUDIO_IOCTL_REGISTER => self.register(&UserArray::argument(argument)?),
             uapi::GPUDIO_IOCTL_DEREGISTER => {
                 let call: uapi::gpudio_deregister = UserArray::argument(argument)?.read(0)?;
                 no_flags(call.flags).and_then(|()| self.deregister(call.region))
             }
             uapi::GPUDIO_IOCTL_QUERY => {
-                exchange(argument, |call| query::answer(&self.driver, call))
+                with_argument(argument, |call| query::answer(&self.driver, call))
             }
-            uapi::GPUDIO_IOCTL_TRANSFER => exchange(argument, |call| self.transfer(call)),
-            uapi::GPUDIO_IOCTL_SUBMIT => exchange(argument, |call| self.submit(call)),
-            uapi::GPUDIO_IOCTL_REAP => exchange(argument, |call| self.reap(call)),
+            uapi::GPUDIO_IOCTL_TRANSFER => with_argument(argument, |call| self.transfer(call)),
+            uapi::GPUDIO_IOCTL_SUBMIT => with_argument(argument, |call| self.submit(call)),
+            uapi::GPUDIO_IOCTL_REAP => with_argument(argument, |call| self.reap(call)),
             _ => Err(ENOTTY),
         }
     }
@@ -131,7 +131,7 @@ impl Client {
         let address = pci::Address::decode(&call.gpu)?;
         let part = call.offset..call.offset.checked_add(call.length).ok_or(EINVAL)?;
         let buffer = DmaBuf::get(call.dmabuf_fd)?;
-        let gpu = self.driver.gpus.admit(address, trial)?;
+        let gpu = self.driver.gpus.for_registration(address, trial)?;
         let registration = Registration::new(gpu, buffer, part, &self.account)?;
 
         let mut regions = self.regions.lock();
@@ -179,10 +179,10 @@ impl Client {
         (call.accepted, call.refusal) = (0, Refusal::encode(None));
         let result: Result<(), Failure> = block::plugged(|| {
             while call.accepted < call.count {
-                task::breathe()?;
+                task::cond_resched_killable()?;
                 let raw = requests.read(call.accepted)?;
                 let slot =
-                    Completions::promise(&self.completions, raw.cookie, self.charge_request()?)?;
+                    Completions::reserve(&self.completions, raw.cookie, self.charge_request()?)?;
                 self.request(&raw, call.scratch).start(slot);
                 call.accepted += 1;
             }
@@ -202,11 +202,9 @@ impl Client {
             return Err(EINVAL);
         }
         let list = UserArray::new(call.completions, call.completion_size)?;
-        let (least, most) = (call.minimum as usize, call.capacity as usize);
+        let (min, max) = (call.minimum as usize, call.capacity as usize);
         let deliver = |index, completion: &_| list.write(index, completion);
-        call.count = self
-            .completions
-            .take(least, most, call.timeout_ns, deliver)?;
+        call.count = self.completions.take(min, max, call.timeout_ns, deliver)?;
         Ok(())
     }
 
@@ -234,7 +232,7 @@ impl Client {
 }
 
 /// Copies an ioctl's argument in, lets `handle` fill in the results, and copies it out.
-fn exchange<T: Plain>(address: u64, handle: impl FnOnce(&mut T) -> Result) -> Result {
+fn with_argument<T: Plain>(address: u64, handle: impl FnOnce(&mut T) -> Result) -> Result {
     let argument = UserArray::argument(address)?;
     let mut call = argument.read(0)?;
     handle(&mut call)?;

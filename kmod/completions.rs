@@ -18,9 +18,9 @@ struct Finished {
 }
 
 struct Queue {
-    /// Oldest first, with spare capacity for all `promised`.
+    /// Oldest first, with spare capacity for all `reserved`.
     finished: KVVec<Finished>,
-    promised: usize,
+    reserved: usize,
 }
 
 pub(crate) struct Completions {
@@ -35,7 +35,7 @@ impl Completions {
         let this = Self {
             queue: try_mutex!(Queue {
                 finished: KVVec::new(),
-                promised: 0
+                reserved: 0
             }),
             ready: Atomic::new(0),
             waiters: WaitQueue::new()?,
@@ -48,11 +48,11 @@ impl Completions {
     }
 
     /// Sets room aside. The charge is held until the completion is taken.
-    pub(crate) fn promise(this: &Arc<Self>, cookie: u64, charge: Charge) -> Result<Slot> {
+    pub(crate) fn reserve(this: &Arc<Self>, cookie: u64, charge: Charge) -> Result<Slot> {
         let mut queue = this.queue.lock();
-        let promised = queue.promised + 1;
-        queue.finished.reserve(promised, gfp()?)?;
-        queue.promised = promised;
+        let reserved = queue.reserved + 1;
+        queue.finished.reserve(reserved, gfp()?)?;
+        queue.reserved = reserved;
         Ok(Slot {
             completions: this.clone(),
             cookie,
@@ -60,34 +60,34 @@ impl Completions {
         })
     }
 
-    /// Hands up to `most` to `deliver`, once there are `least` or the time is up, and returns how
+    /// Hands up to `max` to `deliver`, once there are `min` or the time is up, and returns how
     /// many it accepted. The rest go back in the queue.
     pub(crate) fn take(
         &self,
-        least: usize,
-        most: usize,
+        min: usize,
+        max: usize,
         timeout_ns: u64,
         mut deliver: impl FnMut(u32, &uapi::gpudio_completion) -> Result,
     ) -> Result<u32> {
         let started = task::now();
         let mut queue = self.queue.lock();
-        while queue.finished.len() < least {
+        while queue.finished.len() < min {
             let left = timeout_ns.saturating_sub(task::now().saturating_sub(started));
             if left == 0 {
                 break;
             }
             drop(queue);
-            self.waiters.wait_until(left, || self.ready() >= least)?;
+            self.waiters.wait_until(left, || self.ready() >= min)?;
             queue = self.queue.lock();
         }
-        let count = most.min(queue.finished.len());
+        let count = max.min(queue.finished.len());
         let mut taken = KVVec::with_capacity(count, gfp()?)?;
         // `taken` gets the oldest last, where it is popped first.
         queue.finished.rotate_left(count);
         for finished in core::iter::from_fn(|| queue.finished.pop()).take(count) {
             let _ = taken.push_within_capacity(finished);
         }
-        queue.promised += count;
+        queue.reserved += count;
         self.ready.store(queue.finished.len(), Relaxed);
         // Delivery touches user memory, which may take any time.
         drop(queue);
@@ -100,7 +100,7 @@ impl Completions {
                 Err(_) => self.push(finished),
             }
         }
-        self.queue.lock().promised -= delivered as usize;
+        self.queue.lock().reserved -= delivered as usize;
         if delivered == 0 {
             result?;
         }
@@ -110,7 +110,7 @@ impl Completions {
     /// Uses up one promise.
     fn push(&self, finished: Finished) {
         let mut queue = self.queue.lock();
-        queue.promised -= 1;
+        queue.reserved -= 1;
         // It cannot fail: the room was reserved.
         let _ = queue.finished.push_within_capacity(finished);
         self.ready.store(queue.finished.len(), Relaxed);

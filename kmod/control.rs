@@ -7,15 +7,15 @@ use core::str::SplitAsciiWhitespace;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-use crate::pair::{Pair, Terms};
+use crate::pair::{Options, Pair};
 use crate::state::Driver;
 use crate::storage::block::Volume;
 use crate::sys::block::{DeviceNumber, Disk};
 use crate::sys::limit::Limit;
-use crate::sys::sysfs::{Files, Folder};
+use crate::sys::sysfs::{Dir, Files};
 use crate::sys::{errno, fault, pci, uapi};
 
-pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
+pub(crate) fn publish(top: &Dir, driver: &Arc<Driver>) -> Result<Files> {
     let mut files = Files::default();
     files.keep(top.read_only("abi_version", || uapi::GPUDIO_ABI_VERSION))?;
     files.keep(top.number("fail_step", fault::remaining, fault::arm))?;
@@ -24,7 +24,7 @@ pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
     files.keep(top.write_only("disable", move |line| disable(&disabler, line)))?;
     driver.stats.publish(top, &mut files)?;
 
-    let limits = top.folder("limits")?;
+    let limits = top.dir("limits")?;
     for (name, limit) in Limit::NAMED {
         files.keep(limits.number(name, move || limit.get(), move |value| limit.set(value)))?;
     }
@@ -34,11 +34,11 @@ pub(crate) fn publish(top: &Folder, driver: &Arc<Driver>) -> Result<Files> {
 fn enable(driver: &Driver, line: &str) -> Result {
     let mut words = line.split_ascii_whitespace();
     let (address, number) = parse_pair(&mut words)?;
-    let (mut terms, mut layout) = (Terms::default(), None);
+    let (mut options, mut layout) = (Options::default(), None);
     for word in words {
         match word.strip_prefix("layout=") {
             Some(digits) => layout = Some(u64::from_str_radix(digits, 16).map_err(|_| EINVAL)?),
-            None => terms.add(word)?,
+            None => options.add(word)?,
         }
     }
 
@@ -47,7 +47,7 @@ fn enable(driver: &Driver, line: &str) -> Result {
     if layout.is_some_and(|layout| layout != volume.layout()) {
         return Err(errno(uapi::ESTALE));
     }
-    let pair = Pair::new(volume, terms);
+    let pair = Pair::new(volume, options);
     if let Err(refusal) = pair.can_be_recorded() {
         pr_info!(
             "cannot enable {}: {}\n",

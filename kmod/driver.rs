@@ -52,7 +52,7 @@ use state::Driver;
 use stats::Stats;
 use sys::fault::gfp;
 use sys::node::Node;
-use sys::sysfs::{Files, Folder};
+use sys::sysfs::{Dir, Files};
 use sys::ticker::Ticker;
 
 module! {
@@ -70,8 +70,8 @@ struct Gpudio {
 
 impl kernel::Module for Gpudio {
     fn init(_: &'static ThisModule) -> Result<Self> {
-        let folder = Folder::top("gpudio")?;
-        let gpus = folder.folder("gpus")?;
+        let dir = Dir::top("gpudio")?;
+        let gpus = dir.dir("gpus")?;
         let stats = Stats::new()?;
         let driver = Driver {
             gpus: Gpus::new(gpus, stats.verdicts.clone())?,
@@ -83,7 +83,7 @@ impl kernel::Module for Gpudio {
         Ok(Self {
             // md and device-mapper tell no one of a change, so an idle volume must be looked at.
             _watch: Ticker::start(move || watched.gpus.find_lapses())?,
-            _files: control::publish(&folder, &driver)?,
+            _files: control::publish(&dir, &driver)?,
             _node: Node::register("gpudio", driver)?,
         })
     }

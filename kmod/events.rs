@@ -20,10 +20,10 @@ pub(crate) struct Events {
 }
 
 impl Events {
-    /// `terms` has a space before each word.
-    pub(crate) fn granted(&self, volume: &str, terms: impl Display) {
+    /// `options` has a space before each word.
+    pub(crate) fn granted(&self, volume: &str, options: impl Display) {
         self.counters.iter().for_each(Verdicts::granted);
-        self.log(false, volume, format_args!("enabled{terms}"));
+        self.log(false, volume, format_args!("enabled{options}"));
     }
 
     pub(crate) fn failed(&self, volume: &str) {

@@ -10,7 +10,7 @@ use kernel::sync::Arc;
 
 use crate::bar;
 use crate::events::Events;
-use crate::pair::{Line, Pair, Terms};
+use crate::pair::{Options, Pair, SysfsLine};
 use crate::refusal::{Failure, Refusal};
 use crate::stats::{Traffic, Verdicts};
 use crate::storage::block::Volume;
@@ -19,7 +19,7 @@ use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
 use crate::sys::pages::Pages;
 use crate::sys::pci;
-use crate::sys::sysfs::{Attribute, Files, Folder};
+use crate::sys::sysfs::{Attribute, Dir, Files};
 use crate::sys::wait::{try_mutex, Mutex};
 
 /// We use the upper half of the 1024 priority hints; the kernel defines only the first few.
@@ -72,12 +72,12 @@ impl Gpu {
             return Ok(pair);
         }
         let volume = Volume::scan(disk, device)?;
-        let made_up = match lapsed {
+        let temporary = match lapsed {
             Some(lapsed) => Pair::after_lapse(volume, &lapsed),
-            None if trial => Pair::new(volume, Terms::TRIAL),
-            None => Pair::new(volume, Terms::UNKNOWN),
+            None if trial => Pair::new(volume, Options::TRIAL),
+            None => Pair::new(volume, Options::UNKNOWN),
         };
-        Ok(Arc::new(made_up, gfp()?)?)
+        Ok(Arc::new(temporary, gfp()?)?)
     }
 
     /// Returns the pages of `part` of a dma-buf of this GPU, given the buffer's DMA addresses.
@@ -114,7 +114,7 @@ impl Gpu {
 struct Entry {
     gpu: Arc<Gpu>,
     events: Events,
-    volumes: Folder,
+    volumes: Dir,
     _files: Files,
 }
 
@@ -132,16 +132,16 @@ impl Entry {
         };
         let gpu = Arc::new(gpu, gfp()?)?;
 
-        let folder = all.folder.folder(address)?;
+        let dir = all.dir.dir(address)?;
         let mut files = Files::default();
         let mut publish = |name, value: fn(&Gpu) -> u64| {
             let gpu = gpu.clone();
-            files.keep(folder.read_only(name, move || value(&gpu)))
+            files.keep(dir.read_only(name, move || value(&gpu)))
         };
         publish("bar_bytes", |gpu| bar::largest(&gpu.device))?;
         publish("pages_bytes", |gpu| bar::bytes_with_pages(&gpu.device))?;
         publish("registered_bytes", |gpu| gpu.registered_bytes.load(Relaxed))?;
-        let (stats, verdicts) = (folder.folder("stats")?, Verdicts::new()?);
+        let (stats, verdicts) = (dir.dir("stats")?, Verdicts::new()?);
         gpu.traffic.publish(&stats, &mut files)?;
         verdicts.publish(&stats, &mut files)?;
         Ok(Self {
@@ -150,7 +150,7 @@ impl Entry {
                 gpu: address,
                 counters: [verdicts, all.verdicts.clone()],
             },
-            volumes: folder.folder("volumes")?,
+            volumes: dir.dir("volumes")?,
             _files: files,
         })
     }
@@ -163,16 +163,16 @@ impl Drop for Entry {
 }
 
 pub(crate) struct Gpus {
-    folder: Folder,
+    dir: Dir,
     verdicts: Verdicts,
     added: Atomic<u32>,
     entries: Mutex<KVec<Entry>>,
 }
 
 impl Gpus {
-    pub(crate) fn new(folder: Folder, verdicts: Verdicts) -> Result<Self> {
+    pub(crate) fn new(dir: Dir, verdicts: Verdicts) -> Result<Self> {
         Ok(Self {
-            folder,
+            dir,
             verdicts,
             added: Atomic::new(0),
             entries: try_mutex!(KVec::new()),
@@ -196,7 +196,11 @@ impl Gpus {
     }
 
     /// The GPU for a registration. Only root decides which devices get attached and given pages.
-    pub(crate) fn admit(&self, address: pci::Address, trial: bool) -> Result<Arc<Gpu>, Failure> {
+    pub(crate) fn for_registration(
+        &self,
+        address: pci::Address,
+        trial: bool,
+    ) -> Result<Arc<Gpu>, Failure> {
         if let Some(gpu) = self.find(address).filter(|gpu| trial || gpu.is_enabled()) {
             return Ok(gpu);
         }
@@ -220,7 +224,9 @@ impl Gpus {
         pairs
             .retain(|old| old.pair.volume().number() != number && old.pair.volume().name() != name);
         let shown = pair.clone();
-        let _file = entry.volumes.read_only(name, move || Line(shown.clone()))?;
+        let _file = entry
+            .volumes
+            .read_only(name, move || SysfsLine(shown.clone()))?;
         pair.announce();
         Ok(pairs.push_within_capacity(Recorded { pair, _file })?)
     }

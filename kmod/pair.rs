@@ -32,9 +32,9 @@ const WORDS: [(&str, u32); 6] = [
 
 /// The words that a pair was enabled with.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Terms(u32);
+pub(crate) struct Options(u32);
 
-impl Terms {
+impl Options {
     pub(crate) const TRIAL: Self =
         Self(GPUDIO_OPT_IN_MIRROR_WRITES | GPUDIO_OPT_IN_LVM | GPUDIO_OPT_IN_NVMEOF);
     pub(crate) const UNKNOWN: Self = Self(UNKNOWN);
@@ -53,7 +53,7 @@ impl Terms {
     }
 }
 
-impl fmt::Display for Terms {
+impl fmt::Display for Options {
     /// Puts a space before each word.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut words = WORDS.iter().filter(|(_, bit)| self.has(*bit));
@@ -99,7 +99,7 @@ struct Listing {
 
 pub(crate) struct Pair {
     volume: Volume,
-    terms: Terms,
+    options: Options,
     /// What the volume and the terms allow, which never changes.
     read: Result<(), Refusal>,
     write: Result<(), Refusal>,
@@ -109,21 +109,21 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
-    pub(crate) fn new(volume: Volume, terms: Terms) -> Self {
-        let lacks = |opt_in| volume.opt_ins() & opt_in != 0 && !terms.has(opt_in);
+    pub(crate) fn new(volume: Volume, options: Options) -> Self {
+        let lacks = |opt_in| volume.opt_ins() & opt_in != 0 && !options.has(opt_in);
         let read = volume.check().and(Refusal::first([
-            (terms.has(FAILED), Refusal::ProofFailed),
+            (options.has(FAILED), Refusal::ProofFailed),
             (lacks(GPUDIO_OPT_IN_LVM), Refusal::LvmOff),
             (lacks(GPUDIO_OPT_IN_NVMEOF), Refusal::NvmeofOff),
-            (terms.has(UNKNOWN), Refusal::NotEnabled),
+            (options.has(UNKNOWN), Refusal::NotEnabled),
         ]));
         let write = read.and(Refusal::first([
             (lacks(GPUDIO_OPT_IN_MIRROR_WRITES), Refusal::MirrorWritesOff),
-            (terms.has(READ_ONLY), Refusal::EnabledReadOnly),
+            (options.has(READ_ONLY), Refusal::EnabledReadOnly),
         ]));
         Self {
             volume,
-            terms,
+            options,
             read,
             write,
             lapse: Atomic::new(0),
@@ -138,7 +138,7 @@ impl Pair {
         Self {
             read: refusal,
             write: refusal,
-            ..Self::new(volume, Terms::UNKNOWN)
+            ..Self::new(volume, Options::UNKNOWN)
         }
     }
 
@@ -155,7 +155,7 @@ impl Pair {
     /// Reports the verdict, once the list has taken it.
     pub(crate) fn announce(&self) {
         match (&self.listing, self.read) {
-            (Some(listing), Ok(())) => listing.events.granted(self.volume.name(), self.terms),
+            (Some(listing), Ok(())) => listing.events.granted(self.volume.name(), self.options),
             (Some(listing), Err(_)) => listing.events.failed(self.volume.name()),
             (None, _) => {}
         }
@@ -182,7 +182,7 @@ impl Pair {
 
     /// Root may record any failure, but enable only what can be read.
     pub(crate) fn can_be_recorded(&self) -> Result<(), Refusal> {
-        if self.terms.has(FAILED) {
+        if self.options.has(FAILED) {
             return Ok(());
         }
         self.read
@@ -237,22 +237,22 @@ impl Pair {
 }
 
 /// A pair as sysfs shows it.
-pub(crate) struct Line(pub(crate) Arc<Pair>);
+pub(crate) struct SysfsLine(pub(crate) Arc<Pair>);
 
-impl fmt::Display for Line {
+impl fmt::Display for SysfsLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pair = &self.0;
-        let (number, terms) = (pair.volume.number(), pair.terms);
+        let (number, options) = (pair.volume.number(), pair.options);
         let unbound = pair.listing.as_ref().is_some_and(|it| !it.gpu.has_driver());
         let (state, cause, device) = match pair.lapse() {
             Some(Lapse::GpuRemoved) => ("lapsed", "gpu-removed", None),
             Some(Lapse::Removed(index)) => ("lapsed", "removed", Some(index)),
             Some(Lapse::Changed(index)) => ("lapsed", "changed", Some(index)),
-            None if pair.read.is_err() => return write!(f, "{number} refused{terms}"),
+            None if pair.read.is_err() => return write!(f, "{number} refused{options}"),
             None if unbound => ("refused", "no-gpu-driver", None),
-            None => return write!(f, "{number} enabled{terms}"),
+            None => return write!(f, "{number} enabled{options}"),
         };
-        write!(f, "{number} {state}{terms} cause={cause}")?;
+        write!(f, "{number} {state}{options} cause={cause}")?;
         device.map_or(Ok(()), |index| {
             write!(f, " device={}", pair.device_name(index))
         })

@@ -78,7 +78,7 @@ fn first_hole(file: &File, range: &Range<u64>, scratch: Scratch) -> Result<Optio
         if unmapped.start == from {
             return Err(EINVAL);
         }
-        task::breathe()?;
+        task::cond_resched_killable()?;
     }
     Ok(Some(data_end..range.end).filter(|hole| !hole.is_empty()))
 }

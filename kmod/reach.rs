@@ -21,7 +21,7 @@ const FORWARD_ACROSS: [u16; 16] = [
 ];
 
 pub(crate) fn check(controller: &Device, gpu: &Device) -> Result<(), Refusal> {
-    let dma = controller.dma_facts();
+    let dma = controller.dma_info();
     let routed = gpu.allows_dma_from(controller).unwrap_or_else(|| {
         // A switch routes by bus address, which the DMA API gives out here only by coincidence.
         let same_addresses = gpu.bars().all(|bar| gpu.has_same_bus_address(&bar));
@@ -50,9 +50,9 @@ fn switch_connects(a: &Device, b: &Device) -> bool {
     };
     let redirects = |end: &Device| {
         let mut below_common = bridges(end).take_while(|bridge| *bridge != common);
-        end.facts().redirects || below_common.any(|bridge| bridge.facts().redirects)
+        end.info().redirects || below_common.any(|bridge| bridge.info().redirects)
     };
-    !common.facts().redirects && !redirects(a) && !redirects(b)
+    !common.info().redirects && !redirects(a) && !redirects(b)
 }
 
 fn host_bridges_connect(a: &Device, b: &Device) -> bool {
@@ -63,10 +63,10 @@ fn host_bridges_connect(a: &Device, b: &Device) -> bool {
         return false;
     };
     let forwards = |bridge: &Device| {
-        let facts = bridge.facts();
-        facts.vendor == INTEL
-            && (FORWARD_ACROSS.contains(&facts.device)
-                || (a == b && FORWARD_WITHIN.contains(&facts.device)))
+        let info = bridge.info();
+        info.vendor == INTEL
+            && (FORWARD_ACROSS.contains(&info.device)
+                || (a == b && FORWARD_WITHIN.contains(&info.device)))
     };
     forwards(&a) && forwards(&b)
 }
@@ -78,5 +78,5 @@ fn host_bridge(device: &Device) -> Option<Device> {
     let on_root_bus = top.as_ref().unwrap_or(device);
     let (devfn, first) =
         (0..=u8::MAX).find_map(|devfn| Some((devfn, on_root_bus.on_same_bus(devfn)?)))?;
-    (devfn == 0 || first.facts().root_port).then_some(first)
+    (devfn == 0 || first.info().root_port).then_some(first)
 }

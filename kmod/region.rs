@@ -13,7 +13,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
-use crate::account::{Charge, Membership, Resource};
+use crate::account::{AccountRef, Charge, Resource};
 use crate::gpu::Gpu;
 use crate::refusal::{Failure, Refusal};
 use crate::sys::dio::Direction;
@@ -26,7 +26,7 @@ use crate::sys::wait::{try_mutex, Completion, Mutex};
 pub(crate) struct Memory {
     _mapping: Mapping<Region>,
     pages: Pages,
-    _held: Held,
+    _guard: ReleaseGuard,
 }
 
 impl AsRef<Pages> for Memory {
@@ -36,16 +36,16 @@ impl AsRef<Pages> for Memory {
 }
 
 /// Counts the memory as registered, and announces its release.
-struct Held(Arc<Region>);
+struct ReleaseGuard(Arc<Region>);
 
-impl Held {
+impl ReleaseGuard {
     fn new(region: Arc<Region>) -> Self {
         region.gpu.registered_bytes.add(region.len, Relaxed);
         Self(region)
     }
 }
 
-impl Drop for Held {
+impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         self.0.gpu.registered_bytes.fetch_sub(self.0.len, Relaxed);
         self.0.released.complete_all();
@@ -96,7 +96,7 @@ impl Importer for Region {
         self.revoked.store(1, Relaxed);
     }
 
-    fn let_go(&self) {
+    fn release(&self) {
         let memory = self.memory.lock().take();
         drop(memory);
     }
@@ -113,7 +113,7 @@ impl Registration {
         gpu: Arc<Gpu>,
         buffer: DmaBuf,
         part: Range<u64>,
-        account: &Membership,
+        account: &AccountRef,
     ) -> Result<Self, Failure> {
         if part.is_empty() || part.start % PAGE_SIZE as u64 != 0 || part.end > buffer.size() {
             return Err(EINVAL.into());
@@ -139,7 +139,7 @@ impl Registration {
         let memory = Memory {
             pages: region.gpu.pages(mapping.ranges(), part)?,
             _mapping: mapping,
-            _held: Held::new(region.clone()),
+            _guard: ReleaseGuard::new(region.clone()),
         };
         let memory = Arc::new(memory, gfp()?)?;
         *region.memory.lock() = Some(memory);
@@ -165,7 +165,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.region.let_go();
+        self.region.release();
         self.region.released.wait();
     }
 }

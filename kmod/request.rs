@@ -17,7 +17,7 @@ use crate::refusal::{Failure, Refusal};
 use crate::region::{Memory, Region};
 use crate::state::Driver;
 use crate::sys::block::Priority;
-use crate::sys::dio::{Dio, Direction, End, Listener, Prepared, Report};
+use crate::sys::dio::{Dio, Direction, End, EndIo, Prepared, Report};
 use crate::sys::file::{File, Scratch};
 use crate::sys::{task, trace, uapi};
 use crate::target::{self, Target};
@@ -32,45 +32,45 @@ pub(crate) struct Request<'a> {
     pub(crate) scratch: Scratch,
 }
 
-enum Admission<L> {
+enum Checked<E> {
     /// There is nothing for the disk to do.
-    Settled(Outcome),
-    Ready(Prepared<Memory, L>, Ticket),
+    Finished(Outcome),
+    Ready(Prepared<Memory, E>, Issued),
 }
 
 impl Request<'_> {
     pub(crate) fn run(self) -> Outcome {
-        match self.admit::<()>() {
-            Admission::Settled(outcome) => outcome,
-            Admission::Ready(transfer, ticket) => ticket.conclude(transfer.run()),
+        match self.prepare::<()>() {
+            Checked::Finished(outcome) => outcome,
+            Checked::Ready(transfer, issued) => issued.complete(transfer.run()),
         }
     }
 
     pub(crate) fn start(self, slot: Slot) {
-        match self.admit() {
-            Admission::Settled(outcome) => slot.fill(outcome),
-            Admission::Ready(transfer, ticket) => transfer.start(Pending { ticket, slot }),
+        match self.prepare() {
+            Checked::Finished(outcome) => slot.fill(outcome),
+            Checked::Ready(transfer, issued) => transfer.start(AsyncRequest { issued, slot }),
         }
     }
 
-    fn admit<L: Listener>(&self) -> Admission<L> {
+    fn prepare<E: EndIo>(&self) -> Checked<E> {
         let direction = match u32::from(self.raw.direction) {
             uapi::GPUDIO_READ => Direction::Read,
             uapi::GPUDIO_WRITE => Direction::Write,
-            _ => return Admission::Settled(Outcome::failed(EINVAL)),
+            _ => return Checked::Finished(Outcome::failed(EINVAL)),
         };
-        self.try_admit(direction).unwrap_or_else(|failure| {
+        self.try_prepare(direction).unwrap_or_else(|failure| {
             let gpu = self.region.as_ref().map(|region| &*region.gpu);
             count_failure(self.driver, gpu, direction, failure);
-            Admission::Settled(Outcome::failed(failure))
+            Checked::Finished(Outcome::failed(failure))
         })
     }
 
-    fn try_admit<L: Listener>(&self, direction: Direction) -> Result<Admission<L>, Failure> {
+    fn try_prepare<E: EndIo>(&self, direction: Direction) -> Result<Checked<E>, Failure> {
         let raw = self.raw;
         let trial = is_trial(raw.flags.into())?;
         if raw.length == 0 {
-            return Ok(Admission::Settled(Outcome::nothing(Stop::Done)));
+            return Ok(Checked::Finished(Outcome::nothing(Stop::Done)));
         }
         let wanted = raw.file_offset..raw.file_offset.saturating_add(raw.length);
         if raw.length > uapi::GPUDIO_MAX_LENGTH.into() || wanted.end > i64::MAX as u64 {
@@ -103,7 +103,7 @@ impl Request<'_> {
             Direction::Write => plan::write(&file, wanted, alignment)?,
         };
         if planned.bytes == 0 {
-            return Ok(Admission::Settled(planned));
+            return Ok(Checked::Finished(planned));
         }
         // Bios of different priorities never merge. Under md nothing else keeps ours apart, so
         // there the hint must go on a priority that the caller's cgroup will not replace.
@@ -128,7 +128,7 @@ impl Request<'_> {
         self.usage.started();
         self.driver.stats.traffic.started();
         gpu.traffic.started();
-        let ticket = Ticket {
+        let issued = Issued {
             driver: self.driver.clone(),
             usage: self.usage.clone(),
             cookie: raw.cookie,
@@ -139,12 +139,12 @@ impl Request<'_> {
             planned,
             started: task::now(),
         };
-        Ok(Admission::Ready(transfer, ticket))
+        Ok(Checked::Ready(transfer, issued))
     }
 }
 
 /// What it takes to make sense of the file system's report.
-struct Ticket {
+struct Issued {
     driver: Arc<Driver>,
     usage: Arc<Usage>,
     cookie: u64,
@@ -156,9 +156,9 @@ struct Ticket {
     started: u64,
 }
 
-impl Ticket {
-    fn conclude(self, report: Report) -> Outcome {
-        let outcome = self.judge(report);
+impl Issued {
+    fn complete(self, report: Report) -> Outcome {
+        let outcome = self.outcome(report);
         let time = task::now().saturating_sub(self.started);
         trace::complete(&outcome.encode(self.cookie), time);
         self.usage.finished(self.direction, outcome.bytes);
@@ -171,7 +171,7 @@ impl Ticket {
         outcome
     }
 
-    fn judge(&self, report: Report) -> Outcome {
+    fn outcome(&self, report: Report) -> Outcome {
         // A leg that joined meanwhile is unproved, and may have lost the data in silence.
         if self.pair.has_lapsed() {
             return match report.end {
@@ -195,14 +195,14 @@ impl Ticket {
 }
 
 /// A submitted request that is at the disk.
-struct Pending {
-    ticket: Ticket,
+struct AsyncRequest {
+    issued: Issued,
     slot: Slot,
 }
 
-impl Listener for Pending {
-    fn landed(self, report: Report) {
-        self.slot.fill(self.ticket.conclude(report));
+impl EndIo for AsyncRequest {
+    fn end_io(self, report: Report) {
+        self.slot.fill(self.issued.complete(report));
     }
 }
 

@@ -9,7 +9,7 @@ use crate::refusal::Refusal;
 use crate::sys::dio::Direction;
 use crate::sys::fault::gfp;
 use crate::sys::percpu::Counters;
-use crate::sys::sysfs::{Files, Folder};
+use crate::sys::sysfs::{Dir, Files};
 use crate::sys::trace;
 
 const FIELDS: [&str; 4] = ["ops", "bytes", "errors", "time_ns"];
@@ -46,18 +46,18 @@ impl Traffic {
         self.0.add(index(direction, ERRORS), 1);
     }
 
-    pub(crate) fn publish(&self, folder: &Folder, files: &mut Files) -> Result {
+    pub(crate) fn publish(&self, dir: &Dir, files: &mut Files) -> Result {
         for (direction, prefix) in [(Direction::Read, "read"), (Direction::Write, "write")] {
             for (field, name) in FIELDS.into_iter().enumerate() {
                 let counters = self.0.clone();
                 let sum = move || counters.sum(index(direction, field));
-                files.keep(folder.read_only(format_args!("{prefix}_{name}"), sum))?;
+                files.keep(dir.read_only(format_args!("{prefix}_{name}"), sum))?;
             }
         }
         // The sum may see a request's end on one CPU and miss its start on another.
         let counters = self.0.clone();
         let in_flight = move || (counters.sum(IN_FLIGHT) as i64).max(0);
-        files.keep(folder.read_only("in_flight", in_flight))
+        files.keep(dir.read_only("in_flight", in_flight))
     }
 }
 
@@ -81,12 +81,12 @@ impl Verdicts {
         self.0.add(Self::LAPSED, 1);
     }
 
-    pub(crate) fn publish(&self, folder: &Folder, files: &mut Files) -> Result {
+    pub(crate) fn publish(&self, dir: &Dir, files: &mut Files) -> Result {
         let names = [
             (Self::GRANTED, "verdicts_granted"),
             (Self::LAPSED, "verdicts_lapsed"),
         ];
-        publish_each(&self.0, names, folder, files)
+        publish_each(&self.0, names, dir, files)
     }
 }
 
@@ -94,12 +94,12 @@ impl Verdicts {
 fn publish_each<'a, const N: usize>(
     counters: &Arc<Counters<N>>,
     names: impl IntoIterator<Item = (usize, &'a str)>,
-    folder: &Folder,
+    dir: &Dir,
     files: &mut Files,
 ) -> Result {
     names.into_iter().try_for_each(|(index, name)| {
         let counters = counters.clone();
-        files.keep(folder.read_only(name, move || counters.sum(index)))
+        files.keep(dir.read_only(name, move || counters.sum(index)))
     })
 }
 
@@ -138,16 +138,16 @@ impl Stats {
         self.refusals.add(refusal as usize, 1);
     }
 
-    pub(crate) fn publish(&self, top: &Folder, files: &mut Files) -> Result {
-        let folder = top.folder("stats")?;
-        self.traffic.publish(&folder, files)?;
-        self.verdicts.publish(&folder, files)?;
+    pub(crate) fn publish(&self, top: &Dir, files: &mut Files) -> Result {
+        let dir = top.dir("stats")?;
+        self.traffic.publish(&dir, files)?;
+        self.verdicts.publish(&dir, files)?;
         let calls = [
             (Call::Transfer as usize, "transfer_calls"),
             (Call::Submit as usize, "submit_calls"),
         ];
-        publish_each(&self.calls, calls, &folder, files)?;
+        publish_each(&self.calls, calls, &dir, files)?;
         let refusals = Refusal::ALL.iter().map(|&it| (it as usize, it.name()));
-        publish_each(&self.refusals, refusals, &top.folder("refusals")?, files)
+        publish_each(&self.refusals, refusals, &top.dir("refusals")?, files)
     }
 }

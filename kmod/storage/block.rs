@@ -33,18 +33,18 @@ enum Kind {
 /// All that a verdict depends on about one device. It is read without a lock, for every request.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct State {
-    sequence: u64,
+    diskseq: u64,
     features: Features,
     /// Of the folders `legs` and `md`. The second changes with an array's level or members' roles.
     revisions: [u64; 2],
 }
 
 impl State {
-    fn read(disk: &Disk, folders: [&Option<Entry>; 2]) -> Self {
+    fn read(disk: &Disk, dirs: [&Option<Entry>; 2]) -> Self {
         Self {
-            sequence: disk.sequence(),
+            diskseq: disk.diskseq(),
             features: disk.features(),
-            revisions: folders.map(|folder| folder.as_ref().map_or(0, Entry::revision)),
+            revisions: dirs.map(|dir| dir.as_ref().map_or(0, Entry::revision)),
         }
     }
 }
@@ -68,11 +68,11 @@ pub(crate) struct Device {
 
 impl Device {
     fn inspect(disk: &Disk, depth: u32) -> Result<Self> {
-        let folder = disk.whole().folder();
-        let child = |name| folder.as_ref()?.child(name);
+        let dir = disk.whole().dir();
+        let child = |name| dir.as_ref()?.child(name);
         let (paths, md) = (child("multipath"), child("md"));
         // An NVMe multipath head belongs to a subsystem, and any other namespace to a controller.
-        let owner = folder.as_ref().and_then(|folder| folder.follow("device"));
+        let owner = dir.as_ref().and_then(|dir| dir.follow("device"));
         let subsystem = owner.filter(|owner| owner.child("iopolicy").is_some());
         let has_paths = paths.is_some() || subsystem.is_some();
         let unlisted_paths = if has_paths && paths.is_none() {
@@ -83,8 +83,8 @@ impl Device {
         let legs = paths.or(subsystem).or_else(|| child("slaves"));
         // First, so that any change during the rest of the scan makes the verdict lapse.
         let state = State::read(disk, [&legs, &md]);
-        let controller = match &folder {
-            Some(folder) => folder.find_ancestor(pci::Address::parse)?,
+        let controller = match &dir {
+            Some(dir) => dir.find_ancestor(pci::Address::parse)?,
             None => None,
         };
         let is_nvme = disk.name().starts_with("nvme");
@@ -95,7 +95,7 @@ impl Device {
             None if child("dm").is_some() => Kind::Mapper,
             None if is_nvme && has_paths => Kind::Multipath,
             None if is_nvme && controller.is_some() => Kind::Nvme,
-            None if is_nvme && folder.is_some() => Kind::NvmeFabric,
+            None if is_nvme && dir.is_some() => Kind::NvmeFabric,
             None => Kind::Other,
         };
         Ok(Self {
@@ -116,7 +116,7 @@ impl Device {
     fn has_leg(&self, other: &Disk) -> bool {
         match (&self.unlisted_paths, &self.legs) {
             (Some(paths), _) => paths.includes(other),
-            (None, Some(folder)) => folder.child(other.name()).is_some(),
+            (None, Some(dir)) => dir.child(other.name()).is_some(),
             (None, None) => false,
         }
     }
@@ -133,7 +133,7 @@ impl Device {
     /// Whether it has a link to `leg`. md and device-mapper keep that when the leg is pulled.
     fn links_to(&self, leg: &Self) -> bool {
         let link = self.legs.as_ref().and_then(|legs| legs.follow(leg.name()));
-        link.is_some_and(|link| leg.disk.as_ref().is_some_and(|leg| *leg.folder() == link))
+        link.is_some_and(|link| leg.disk.as_ref().is_some_and(|leg| *leg.dir() == link))
     }
 
     fn is_unchanged(&self) -> bool {
@@ -146,33 +146,33 @@ impl Device {
     }
 
     /// What is wrong with this device itself, given all those under it.
-    fn judge(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
+    fn check(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
         if self.disk.is_none() {
             return Err(Refusal::MissingDevice);
         }
         let features = self.state.features;
         let name = self.name.as_str();
-        let (is_stacked, takes_peer_memory) = match self.kind {
+        let (is_stacked, supports_p2pdma) = match self.kind {
             Kind::Parity => return Err(Refusal::ParityRaid),
-            Kind::NvmeFabric if !features.peer_memory => return Err(Refusal::FabricNoP2p),
+            Kind::NvmeFabric if !features.p2pdma => return Err(Refusal::FabricNoP2p),
             Kind::Other if name.starts_with("loop") => return Err(Refusal::Loop),
             Kind::Other if name.starts_with("vd") => return Err(Refusal::Virtio),
             // Device-mapper never sets the flag for peer memory. But only targets that merely
             // redirect a bio promise not to block, and they keep that promise if their legs do.
             Kind::Mapper => {
-                let legs_never_block = below.iter().all(|leg| leg.state.features.never_blocks);
-                if below.is_empty() || (legs_never_block && !features.never_blocks) {
+                let legs_are_nowait = below.iter().all(|leg| leg.state.features.nowait);
+                if below.is_empty() || (legs_are_nowait && !features.nowait) {
                     return Err(Refusal::MapperTarget);
                 }
                 (true, true)
             }
             // These too only redirect a bio. Their legs decide, since few kernels give them the flag.
             Kind::Multipath | Kind::Stripe | Kind::Mirror => (true, true),
-            Kind::Nvme | Kind::NvmeFabric => (false, features.peer_memory),
+            Kind::Nvme | Kind::NvmeFabric => (false, features.p2pdma),
             Kind::Other => (false, false),
         };
         Refusal::first([
-            (!takes_peer_memory, Refusal::DeviceNoP2p),
+            (!supports_p2pdma, Refusal::DeviceNoP2p),
             (is_stacked == below.is_empty(), Refusal::DeviceNoP2p),
             (features.integrity, Refusal::Integrity),
             (features.stable_writes, Refusal::StableWrites),
@@ -239,16 +239,12 @@ impl Volume {
         let mut device = Device::inspect(disk, depth)?;
         // A folder cannot be listed from here, but it can be asked for each device's name.
         let mut legs = KVec::new();
-        if device
-            .legs
-            .as_ref()
-            .is_some_and(|folder| folder.revision() != 0)
-        {
+        if device.legs.as_ref().is_some_and(|dir| dir.revision() != 0) {
             disk.for_all(|other| {
                 if device.has_leg(&other) {
                     legs.push(other, gfp()?)?;
                 }
-                task::breathe()
+                task::cond_resched_killable()
             })?;
         }
         if let Some(paths) = &mut device.unlisted_paths {
@@ -259,7 +255,7 @@ impl Volume {
             self.add(leg, depth + 1, gpu)?;
         }
         if let Some((device, below)) = self.devices[index..].split_first_mut() {
-            device.refusal = device.judge(below, gpu).err();
+            device.refusal = device.check(below, gpu).err();
         }
         Ok(())
     }
@@ -292,8 +288,8 @@ impl Volume {
             let refusal = device.refusal?;
             Some(((refusal != Refusal::DeviceNoP2p, device.depth), refusal))
         });
-        let telling = refusals.max_by_key(|(rank, _)| *rank);
-        telling.map_or(Ok(()), |(_, refusal)| Err(refusal))
+        let most_specific = refusals.max_by_key(|(rank, _)| *rank);
+        most_specific.map_or(Ok(()), |(_, refusal)| Err(refusal))
     }
 
     /// The `GPUDIO_OPT_IN_*` flags that it calls for.

@@ -56,8 +56,8 @@ impl fmt::Display for DeviceNumber {
 /// What a disk's queue says of itself.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Features {
-    pub(crate) peer_memory: bool,
-    pub(crate) never_blocks: bool,
+    pub(crate) p2pdma: bool,
+    pub(crate) nowait: bool,
     pub(crate) stable_writes: bool,
     pub(crate) integrity: bool,
     pub(crate) zoned: bool,
@@ -85,8 +85,8 @@ impl Disk {
     }
 
     pub(crate) fn find(number: DeviceNumber) -> Result<Self> {
-        let folder = Entry::at(&["dev", "block"]).and_then(|all| all.follow(number));
-        let disk = folder.and_then(|folder| WeakDisk(folder).upgrade());
+        let dir = Entry::at(&["dev", "block"]).and_then(|all| all.follow(number));
+        let disk = dir.and_then(|dir| WeakDisk(dir).upgrade());
         disk.ok_or(ENODEV)
     }
 
@@ -98,7 +98,7 @@ impl Disk {
 
     /// 0:0 for a hidden disk.
     pub(crate) fn number(&self) -> DeviceNumber {
-        DeviceNumber(self.facts().number)
+        DeviceNumber(self.info().number)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -108,39 +108,39 @@ impl Disk {
 
     /// `None` if it has been removed.
     pub(crate) fn downgrade(&self) -> Option<WeakDisk> {
-        self.folder().map(WeakDisk)
+        self.dir().map(WeakDisk)
     }
 
     /// A number that no other disk or medium has had since boot.
-    pub(crate) fn sequence(&self) -> u64 {
-        self.facts().sequence
+    pub(crate) fn diskseq(&self) -> u64 {
+        self.info().diskseq
     }
 
     pub(crate) fn features(&self) -> Features {
-        let facts = self.facts();
+        let info = self.info();
         Features {
-            peer_memory: facts.peer_memory,
-            never_blocks: facts.never_blocks,
-            stable_writes: facts.stable_writes,
-            integrity: facts.integrity,
-            zoned: facts.zoned,
+            p2pdma: info.p2pdma,
+            nowait: info.nowait,
+            stable_writes: info.stable_writes,
+            integrity: info.integrity,
+            zoned: info.zoned,
         }
     }
 
     /// The logical block size.
     pub(crate) fn block_size(&self) -> u32 {
-        self.facts().block_size.max(512)
+        self.info().block_size.max(512)
     }
 
     pub(crate) fn dma_alignment(&self) -> u32 {
-        self.facts().dma_alignment_mask.saturating_add(1)
+        self.info().dma_alignment_mask.saturating_add(1)
     }
 
     /// Its folder in sysfs, unless it has been removed.
-    pub(crate) fn folder(&self) -> Option<Entry> {
-        let folder = Entry::at(&["class", "block"])?.follow(self.name())?;
+    pub(crate) fn dir(&self) -> Option<Entry> {
+        let dir = Entry::at(&["class", "block"])?.follow(self.name())?;
         // A later disk may have taken its name.
-        self.has_folder(&folder).then_some(folder)
+        self.has_dir(&dir).then_some(dir)
     }
 
     /// Calls `visit` with every block device of the system, hidden ones too.
@@ -160,16 +160,16 @@ impl Disk {
         self.0.as_ptr()
     }
 
-    fn has_folder(&self, folder: &Entry) -> bool {
+    fn has_dir(&self, dir: &Entry) -> bool {
         // SAFETY: we hold the device.
-        unsafe { bindings::gpudio_bdev_has_folder(self.as_raw(), folder.as_raw()) }
+        unsafe { bindings::gpudio_bdev_has_dir(self.as_raw(), dir.as_raw()) }
     }
 
-    fn facts(&self) -> bindings::gpudio_bdev_facts {
-        let mut facts = Default::default();
-        // SAFETY: we hold the device and so its queue, and `facts` is writable.
-        unsafe { bindings::gpudio_bdev_facts(self.as_raw(), &mut facts) };
-        facts
+    fn info(&self) -> bindings::gpudio_bdev_info {
+        let mut info = Default::default();
+        // SAFETY: we hold the device and so its queue, and `info` is writable.
+        unsafe { bindings::gpudio_bdev_info(self.as_raw(), &mut info) };
+        info
     }
 }
 
@@ -190,15 +190,15 @@ pub(crate) struct WeakDisk(Entry);
 impl WeakDisk {
     pub(crate) fn upgrade(&self) -> Option<Disk> {
         // SAFETY: the invariant; the callee gives a reference with the device.
-        unsafe { Disk::own(bindings::gpudio_bdev_of_folder(self.0.as_raw())) }
+        unsafe { Disk::own(bindings::gpudio_bdev_of_dir(self.0.as_raw())) }
     }
 
     pub(crate) fn is(&self, disk: &Disk) -> bool {
-        disk.has_folder(&self.0)
+        disk.has_dir(&self.0)
     }
 
     /// Its folder, to which links may remain after it has gone.
-    pub(crate) fn folder(&self) -> &Entry {
+    pub(crate) fn dir(&self) -> &Entry {
         &self.0
     }
 }

@@ -2,7 +2,7 @@
 
 //! Direct I/O between a file and peer memory.
 //!
-//! A [`Flight`] is on the heap from [`Dio::prepare`] until it lands. `pending` counts the submitter
+//! A [`InFlight`] is on the heap from [`Dio::prepare`] until it lands. `pending` counts the submitter
 //! and each piece at the disk. Whoever takes it to zero lands the flight or, since that may be an
 //! interrupt handler, hands it to the waiting task or the work queue.
 
@@ -18,7 +18,7 @@ use kernel::types::Opaque;
 use super::block::Priority;
 use super::fault::gfp;
 use super::file::File;
-use super::pages::{Borrowed, Pages};
+use super::pages::{PageMapRefs, Pages};
 use super::{bindings, work};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,14 +43,14 @@ pub(crate) enum End {
 }
 
 /// Who waits for a transfer that was started with [`Prepared::start`].
-pub(crate) trait Listener: Send + 'static {
+pub(crate) trait EndIo: Send + 'static {
     /// Runs in a task, after the file and the memory have been let go.
-    fn landed(self, report: Report);
+    fn end_io(self, report: Report);
 }
 
 /// A listener for [`Prepared::run`], which needs none.
-impl Listener for () {
-    fn landed(self, _: Report) {}
+impl EndIo for () {
+    fn end_io(self, _: Report) {}
 }
 
 /// What to transfer.
@@ -65,7 +65,7 @@ pub(crate) struct Dio<M> {
 
 /// One call into the file system.
 #[repr(C)]
-struct Piece {
+struct Subrequest {
     /// First, so that a pointer to it is a pointer to all.
     iocb: Opaque<bindings::gpudio_iocb>,
     segments: Range<usize>,
@@ -73,32 +73,32 @@ struct Piece {
     /// Written by the completion callback if the piece was queued, else by the submitter.
     result: Cell<i64>,
     /// The submitter writes these.
-    flight: Cell<*mut c_void>,
+    io: Cell<*mut c_void>,
     queued: Cell<bool>,
     copied: Cell<bool>,
 }
 
 #[repr(C)]
-struct Flight<M, L> {
+struct InFlight<M, E> {
     /// First, so that a pointer to it is a pointer to all.
     work: Opaque<bindings::gpudio_work>,
     done: Opaque<bindings::gpudio_done>,
     pending: Atomic<usize>,
     /// Without one, the submitter waits on `done`.
-    listener: Option<L>,
+    handler: Option<E>,
     segments: KVVec<bindings::gpudio_segment>,
-    pieces: KVVec<Piece>,
+    subreqs: KVVec<Subrequest>,
     /// Before `dio`, whose drop may wait for the locks of the driver that waits for these.
-    _borrowed: Borrowed,
+    _pagemaps: PageMapRefs,
     dio: Dio<M>,
 }
 
 /// A transfer that has all the memory that it needs, so that starting it cannot fail.
-pub(crate) struct Prepared<M, L>(KBox<Flight<M, L>>);
+pub(crate) struct Prepared<M, E>(KBox<InFlight<M, E>>);
 
 impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
     /// `ENODEV` if the memory has no pages now.
-    pub(crate) fn prepare<L: Listener>(self) -> Result<Prepared<M, L>> {
+    pub(crate) fn prepare<E: EndIo>(self) -> Result<Prepared<M, E>> {
         let pages: &Pages = (*self.memory).as_ref();
         let len = self.part.end.saturating_sub(self.part.start);
         if len == 0 || len > bindings::GPUDIO_MAX_LENGTH.into() || self.part.end > pages.len() {
@@ -107,110 +107,110 @@ impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
         // A block device builds one bio for a small request, and a bio ends with its pagemap.
         // File systems go on with another.
         let split = self.file.is_block_device();
-        let mut borrowed = Borrowed::default();
-        let all = pages.segments(self.part.clone(), &mut borrowed);
+        let mut pagemaps = PageMapRefs::default();
+        let all = pages.segments(self.part.clone(), &mut pagemaps);
         let mut segments = KVVec::with_capacity(all.len(), gfp()?)?;
-        let mut pieces = KVVec::<Piece>::new();
+        let mut subreqs = KVVec::<Subrequest>::new();
         let mut last_map = 0;
         for (index, segment) in all.enumerate() {
             let segment = segment?;
-            match pieces.last_mut() {
-                Some(piece) if !split || segment.pagemap == last_map => {
-                    piece.segments.end += 1;
-                    piece.len += segment.len;
+            match subreqs.last_mut() {
+                Some(subreq) if !split || segment.pagemap == last_map => {
+                    subreq.segments.end += 1;
+                    subreq.len += segment.len;
                 }
-                _ => pieces.push(Piece::new(index, segment.len), gfp()?)?,
+                _ => subreqs.push(Subrequest::new(index, segment.len), gfp()?)?,
             }
             segments.push_within_capacity(segment.raw)?;
             last_map = segment.pagemap;
         }
-        let flight = Flight {
+        let io = InFlight {
             work: Opaque::zeroed(),
             done: Opaque::zeroed(),
             pending: Atomic::new(1),
-            listener: None,
+            handler: None,
             segments,
-            pieces,
-            _borrowed: borrowed,
+            subreqs,
+            _pagemaps: pagemaps,
             dio: self,
         };
-        Ok(Prepared(KBox::new(flight, gfp()?)?))
+        Ok(Prepared(KBox::new(io, gfp()?)?))
     }
 }
 
-impl<M: AsRef<Pages> + Send + Sync + 'static, L: Listener> Prepared<M, L> {
+impl<M: AsRef<Pages> + Send + Sync + 'static, E: EndIo> Prepared<M, E> {
     /// Transfers and waits. Like any direct I/O it cannot be interrupted.
     pub(crate) fn run(self) -> Report {
-        let flight = KBox::into_raw(self.0);
+        let io = KBox::into_raw(self.0);
         // SAFETY: the flight stays in place until it lands, which is after `pending` reached zero:
         // here, or in a callback that then completes `done`.
         unsafe {
-            bindings::gpudio_done_init((*flight).done.get());
-            if !Flight::issue(flight) {
-                bindings::gpudio_done_wait_io((*flight).done.get());
+            bindings::gpudio_done_init((*io).done.get());
+            if !InFlight::issue(io) {
+                bindings::gpudio_done_wait_io((*io).done.get());
             }
-            Flight::land(flight).0
+            InFlight::finish(io).0
         }
     }
 
     /// Starts the transfer. The listener may be called before this returns.
-    pub(crate) fn start(mut self, listener: L) {
-        self.0.listener = Some(listener);
-        let flight = KBox::into_raw(self.0);
+    pub(crate) fn start(mut self, handler: E) {
+        self.0.handler = Some(handler);
+        let io = KBox::into_raw(self.0);
         // SAFETY: the flight stays in place until it lands, which is after `pending` reached zero:
         // here, or in a callback that then queues `work`.
         unsafe {
-            bindings::gpudio_work_init((*flight).work.get(), Some(Flight::<M, L>::notify));
-            if Flight::issue(flight) {
-                Flight::<M, L>::notify(flight.cast());
+            bindings::gpudio_work_init((*io).work.get(), Some(InFlight::<M, E>::notify));
+            if InFlight::issue(io) {
+                InFlight::<M, E>::notify(io.cast());
             }
         }
     }
 }
 
-impl Piece {
+impl Subrequest {
     fn new(first_segment: usize, len: usize) -> Self {
         Self {
             iocb: Opaque::zeroed(),
             segments: first_segment..first_segment + 1,
             len,
             result: Cell::new(0),
-            flight: Cell::new(null_mut()),
+            io: Cell::new(null_mut()),
             queued: Cell::new(false),
             copied: Cell::new(false),
         }
     }
 }
 
-impl<M, L: Listener> Flight<M, L> {
+impl<M, E: EndIo> InFlight<M, E> {
     /// Sends the pieces off, and gives up the submitter's count. True if that was the last.
     ///
     /// # Safety
     ///
-    /// `flight` must be new from `KBox::into_raw`, with `work` initialised if it has a listener and
+    /// `io` must be new from `KBox::into_raw`, with `work` initialised if it has a listener and
     /// else `done`. After a false result it may be gone, if it has a listener.
-    unsafe fn issue(flight: *mut Self) -> bool {
+    unsafe fn issue(io: *mut Self) -> bool {
         // SAFETY: our count keeps the flight from landing.
-        let this = unsafe { &*flight };
+        let this = unsafe { &*io };
         let mut position = this.dio.file_offset;
-        for piece in &this.pieces {
-            let range = position..position + piece.len as u64;
+        for subreq in &this.subreqs {
+            let range = position..position + subreq.len as u64;
             position = range.end;
-            piece.flight.set(flight.cast());
+            subreq.io.set(io.cast());
             this.pending.add(1, Relaxed);
             // SAFETY: the piece is this flight's, and counted.
-            let result = unsafe { this.call(piece, range.start) };
+            let result = unsafe { this.call(subreq, range.start) };
             if result == -i64::from(bindings::GPUDIO_EIOCBQUEUED) {
-                piece.queued.set(true);
+                subreq.queued.set(true);
                 continue;
             }
             this.pending.fetch_sub(1, Relaxed);
-            piece.result.set(result);
+            subreq.result.set(result);
             // A fallback to the page cache always ends before the call returns.
-            piece
+            subreq
                 .copied
-                .set(result > 0 && this.fell_back(piece, &range));
-            if result != piece.len as i64 || piece.copied.get() {
+                .set(result > 0 && this.fell_back(subreq, &range));
+            if result != subreq.len as i64 || subreq.copied.get() {
                 break;
             }
         }
@@ -219,28 +219,28 @@ impl<M, L: Listener> Flight<M, L> {
 
     /// # Safety
     ///
-    /// `piece` must be one of this flight's, unused, with `flight` set and counted in `pending`.
-    unsafe fn call(&self, piece: &Piece, position: u64) -> i64 {
-        let segments = &self.segments[piece.segments.clone()];
+    /// `subreq` must be one of this flight's, unused, with `io` set and counted in `pending`.
+    unsafe fn call(&self, subreq: &Subrequest, position: u64) -> i64 {
+        let segments = &self.segments[subreq.segments.clone()];
         let dio = bindings::gpudio_dio {
             file: self.dio.file.as_raw(),
             position: position as i64,
             segments: segments.as_ptr(),
             count: segments.len(),
-            len: piece.len,
+            len: subreq.len,
             complete: Some(Self::complete),
             priority: self.dio.priority.0,
             write: self.dio.direction == Direction::Write,
         };
         // SAFETY: the flight keeps the file, the kiocb, the segments and the pages under them until
         // the piece has completed.
-        unsafe { bindings::gpudio_dio_start(piece.iocb.get(), &dio) }
+        unsafe { bindings::gpudio_dio_start(subreq.iocb.get(), &dio) }
     }
 
     /// Whether a piece that ended at once shows the marks of buffered I/O.
-    fn fell_back(&self, piece: &Piece, range: &Range<u64>) -> bool {
+    fn fell_back(&self, subreq: &Subrequest, range: &Range<u64>) -> bool {
         // SAFETY: the piece has ended, so nothing else uses its kiocb.
-        let direct = unsafe { bindings::gpudio_dio_is_direct(piece.iocb.get()) };
+        let direct = unsafe { bindings::gpudio_dio_is_direct(subreq.iocb.get()) };
         !direct || (self.dio.direction == Direction::Write && self.dio.file.is_cached(range))
     }
 
@@ -253,27 +253,27 @@ impl<M, L: Listener> Flight<M, L> {
         // SAFETY: the piece's count keeps the flight until the subtraction. After that it is
         // touched only if the count was the last, and then nothing else can land it.
         unsafe {
-            let piece = iocb.cast::<Piece>();
-            (*piece).result.set(result);
-            let flight = (*piece).flight.get().cast::<Self>();
-            if (*flight).pending.fetch_sub(1, Full) != 1 {
+            let subreq = iocb.cast::<Subrequest>();
+            (*subreq).result.set(result);
+            let io = (*subreq).io.get().cast::<Self>();
+            if (*io).pending.fetch_sub(1, Full) != 1 {
                 return;
             }
-            if (*flight).listener.is_some() {
-                work::queue((*flight).work.get());
+            if (*io).handler.is_some() {
+                work::queue((*io).work.get());
             } else {
-                bindings::gpudio_done_complete_all((*flight).done.get());
+                bindings::gpudio_done_complete_all((*io).done.get());
             }
         }
     }
 
     /// # Safety
     ///
-    /// `work` must point to a flight, on the terms of `land`.
+    /// `work` must point to a flight, on the terms of `finish`.
     unsafe extern "C" fn notify(work: *mut bindings::gpudio_work) {
         // SAFETY: the caller's promise.
-        if let (report, Some(listener)) = unsafe { Self::land(work.cast()) } {
-            listener.landed(report);
+        if let (report, Some(handler)) = unsafe { Self::finish(work.cast()) } {
+            handler.end_io(report);
         }
     }
 
@@ -282,15 +282,15 @@ impl<M, L: Listener> Flight<M, L> {
     /// # Safety
     ///
     /// `pending` must be zero. Call it once, in a task.
-    unsafe fn land(flight: *mut Self) -> (Report, Option<L>) {
+    unsafe fn finish(io: *mut Self) -> (Report, Option<E>) {
         // SAFETY: the caller's promise.
-        let mut this = unsafe { KBox::from_raw(flight) };
-        for piece in this.pieces.iter().filter(|piece| piece.queued.get()) {
+        let mut this = unsafe { KBox::from_raw(io) };
+        for subreq in this.subreqs.iter().filter(|subreq| subreq.queued.get()) {
             // SAFETY: the piece was queued and has completed, and we still hold its file.
-            unsafe { bindings::gpudio_dio_end(piece.iocb.get()) };
+            unsafe { bindings::gpudio_dio_end(subreq.iocb.get()) };
         }
         this.drop_stale_cache();
-        (this.report(), this.listener.take())
+        (this.report(), this.handler.take())
     }
 
     /// Read-ahead may have cached the old data while a write was at the disk. File systems drop it
@@ -311,13 +311,13 @@ impl<M, L: Listener> Flight<M, L> {
 
     fn report(&self) -> Report {
         let mut bytes = 0;
-        for piece in &self.pieces {
-            let end = match usize::try_from(piece.result.get()) {
-                Err(_) => End::Failed(Error::from_errno(piece.result.get() as c_int)),
-                Ok(_) if piece.copied.get() => End::Copied,
+        for subreq in &self.subreqs {
+            let end = match usize::try_from(subreq.result.get()) {
+                Err(_) => End::Failed(Error::from_errno(subreq.result.get() as c_int)),
+                Ok(_) if subreq.copied.get() => End::Copied,
                 Ok(moved) => {
-                    bytes += moved.min(piece.len) as u64;
-                    if moved >= piece.len {
+                    bytes += moved.min(subreq.len) as u64;
+                    if moved >= subreq.len {
                         continue;
                     }
                     End::Short

@@ -32,16 +32,16 @@ impl DmaBuf {
     }
 
     pub(crate) fn is_readable(&self) -> bool {
-        self.file_facts().readable
+        self.file_info().readable
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        self.file_facts().writable
+        self.file_info().writable
     }
 
-    fn file_facts(&self) -> bindings::gpudio_file_facts {
+    fn file_info(&self) -> bindings::gpudio_file_info {
         // SAFETY: we hold the dma-buf, and so its file.
-        unsafe { file::facts(bindings::gpudio_dma_buf_file(self.0.as_ptr())) }
+        unsafe { file::info(bindings::gpudio_dma_buf_file(self.0.as_ptr())) }
     }
 
     /// Runs `action` under the reservation lock.
@@ -67,7 +67,7 @@ pub(crate) trait Importer: Send + Sync + 'static {
     /// Runs under the reservation lock, so it must not drop the [`Mapping`].
     fn revoke(&self);
     /// Runs after each `revoke`, or after several, in a work item. It may drop the mapping.
-    fn let_go(&self);
+    fn release(&self);
 }
 
 /// Takes the exporter's call to an importer.
@@ -99,7 +99,7 @@ impl<I: Importer> Notifier<I> {
         };
         let this = Arc::new(this, gfp()?)?;
         // SAFETY: an `Arc` never moves its value, and nothing else sees this one yet.
-        unsafe { bindings::gpudio_work_init(this.work.get(), Some(Self::let_go)) };
+        unsafe { bindings::gpudio_work_init(this.work.get(), Some(Self::release)) };
         Ok(this)
     }
 
@@ -123,10 +123,10 @@ impl<I: Importer> Notifier<I> {
     /// # Safety
     ///
     /// Only the work queue may call it, for work that `revoke` queued.
-    unsafe extern "C" fn let_go(work: *mut bindings::gpudio_work) {
+    unsafe extern "C" fn release(work: *mut bindings::gpudio_work) {
         // SAFETY: the work lies within a notifier, and owns a count of it.
         let this = unsafe { Arc::<Self>::from_raw(work.byte_sub(offset_of!(Self, work)).cast()) };
-        this.importer.let_go();
+        this.importer.release();
     }
 }
 

@@ -23,7 +23,7 @@ unsafe impl Send for File {}
 unsafe impl Sync for File {}
 
 /// What a file system says about one regular file.
-pub(crate) type Attributes = bindings::gpudio_inode_facts;
+pub(crate) type Attributes = bindings::gpudio_inode_info;
 
 /// Part of a file that has blocks.
 pub(crate) struct Extent {
@@ -57,24 +57,24 @@ impl File {
     }
 
     pub(crate) fn is_readable(&self) -> bool {
-        self.facts().readable
+        self.info().readable
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        self.facts().writable
+        self.info().writable
     }
 
     /// `fcntl` may change this at any time.
     pub(crate) fn appends(&self) -> bool {
-        self.facts().appends
+        self.info().appends
     }
 
     pub(crate) fn is_regular(&self) -> bool {
-        self.facts().regular
+        self.info().regular
     }
 
     pub(crate) fn is_block_device(&self) -> bool {
-        self.facts().block_device
+        self.info().block_device
     }
 
     /// The name of its file system's type.
@@ -100,10 +100,10 @@ impl File {
     }
 
     pub(crate) fn attributes(&self) -> Result<Attributes> {
-        let mut facts = Attributes::default();
-        // SAFETY: we hold the file, and `facts` is writable.
-        to_result(unsafe { bindings::gpudio_inode_facts(self.as_raw(), &mut facts) })?;
-        Ok(facts)
+        let mut info = Attributes::default();
+        // SAFETY: we hold the file, and `info` is writable.
+        to_result(unsafe { bindings::gpudio_inode_info(self.as_raw(), &mut info) })?;
+        Ok(info)
     }
 
     /// Asks security modules and fanotify listeners, who may refuse the read or fill in the range.
@@ -163,9 +163,9 @@ impl File {
         self.0.as_ptr()
     }
 
-    fn facts(&self) -> bindings::gpudio_file_facts {
+    fn info(&self) -> bindings::gpudio_file_info {
         // SAFETY: we hold the file.
-        unsafe { facts(self.as_raw()) }
+        unsafe { info(self.as_raw()) }
     }
 }
 
@@ -179,11 +179,11 @@ impl Drop for File {
 /// # Safety
 ///
 /// `file` must be live.
-pub(super) unsafe fn facts(file: *mut bindings::file) -> bindings::gpudio_file_facts {
-    let mut facts = Default::default();
-    // SAFETY: the caller's promise, and `facts` is writable.
-    unsafe { bindings::gpudio_file_facts(file, &mut facts) };
-    facts
+pub(super) unsafe fn info(file: *mut bindings::file) -> bindings::gpudio_file_info {
+    let mut info = Default::default();
+    // SAFETY: the caller's promise, and `info` is writable.
+    unsafe { bindings::gpudio_file_info(file, &mut info) };
+    info
 }
 
 fn inclusive(range: &Range<u64>) -> (i64, i64) {

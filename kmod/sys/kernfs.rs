@@ -38,8 +38,7 @@ impl Entry {
     pub(crate) fn at(path: &[&str]) -> Option<Self> {
         // SAFETY: callable from any task.
         let root = Self(NonNull::new(unsafe { bindings::gpudio_kernfs_root() })?);
-        path.iter()
-            .try_fold(root, |folder, name| folder.child(name))
+        path.iter().try_fold(root, |dir, name| dir.child(name))
     }
 
     pub(crate) fn child(&self, name: impl Display) -> Option<Self> {

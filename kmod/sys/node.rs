@@ -116,7 +116,7 @@ impl<T: OpenFile> Node<T> {
         // SAFETY: the state lives until `release`.
         let state = unsafe { &*state.cast::<T>() };
         // SAFETY: the queue lives as long as the state, and pollers leave it before `release`.
-        unsafe { bindings::gpudio_waiters_poll(state.waiters().as_raw(), file, table) };
+        unsafe { bindings::gpudio_wait_queue_poll(state.waiters().as_raw(), file, table) };
         state.is_readable()
     }
 

@@ -78,9 +78,9 @@ pub(super) struct Segment {
 
 /// The pagemaps that one transfer holds, besides those of its buffer.
 #[derive(Default)]
-pub(super) struct Borrowed(KVec<PageMap>);
+pub(super) struct PageMapRefs(KVec<PageMap>);
 
-impl Borrowed {
+impl PageMapRefs {
     /// `ENODEV` if the driver has removed the pages, or has been unbound.
     fn cover(&mut self, physical: &Range<u64>, driver_link: &Entry) -> Result<&PageMap> {
         if !self.0.last().is_some_and(|map| map.covers(physical)) {
@@ -138,11 +138,11 @@ impl Pages {
     }
 
     /// The contiguous pieces of a part of the buffer, which must be shorter than 4 GiB. Their pages
-    /// last while the buffer and `borrowed` do.
+    /// last while the buffer and `pagemaps` do.
     pub(super) fn segments<'a>(
         &'a self,
         part: Range<u64>,
-        borrowed: &'a mut Borrowed,
+        pagemaps: &'a mut PageMapRefs,
     ) -> impl ExactSizeIterator<Item = Result<Segment>> + 'a {
         let first = self.runs.partition_point(|run| run.end() <= part.start);
         let end = self.runs.partition_point(|run| run.offset < part.end);
@@ -153,7 +153,7 @@ impl Pages {
             let physical = run.physical.start + (start - run.offset);
             let map = match &run.map {
                 Some(map) => map,
-                None => borrowed.cover(&(physical..physical + len), &self.driver_link)?,
+                None => pagemaps.cover(&(physical..physical + len), &self.driver_link)?,
             };
             let mut raw = Default::default();
             // SAFETY: `raw` is writable, and `map` has pages for the range.

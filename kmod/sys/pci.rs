@@ -53,8 +53,8 @@ impl Address {
 
     /// The link to the function's driver in sysfs. It is a new one each time that a driver binds.
     pub(crate) fn driver_link(self) -> Option<Entry> {
-        let folder = Entry::at(&["bus", "pci", "devices"])?.follow(self)?;
-        folder.child("driver")
+        let dir = Entry::at(&["bus", "pci", "devices"])?.follow(self)?;
+        dir.child("driver")
     }
 
     pub(crate) fn encode(self) -> bindings::gpudio_pci_address {
@@ -90,9 +90,9 @@ impl Bar {
 }
 
 /// What a function's configuration space says.
-pub(crate) type Facts = bindings::gpudio_pci_facts;
+pub(crate) type Info = bindings::gpudio_pci_info;
 /// How the DMA API treats a function.
-pub(crate) type DmaFacts = bindings::gpudio_dma_facts;
+pub(crate) type DmaInfo = bindings::gpudio_dma_info;
 
 /// The processor's family, if it is AMD's.
 pub(crate) fn amd_cpu_family() -> Option<u32> {
@@ -142,18 +142,18 @@ impl Device {
         unsafe { bindings::gpudio_pci_has_driver(self.as_raw()) }
     }
 
-    pub(crate) fn facts(&self) -> Facts {
-        let mut facts = Facts::default();
-        // SAFETY: we hold the device, and `facts` is writable.
-        unsafe { bindings::gpudio_pci_facts(self.as_raw(), &mut facts) };
-        facts
+    pub(crate) fn info(&self) -> Info {
+        let mut info = Info::default();
+        // SAFETY: we hold the device, and `info` is writable.
+        unsafe { bindings::gpudio_pci_info(self.as_raw(), &mut info) };
+        info
     }
 
-    pub(crate) fn dma_facts(&self) -> DmaFacts {
-        let mut facts = DmaFacts::default();
-        // SAFETY: we hold the device, and `facts` is writable.
-        unsafe { bindings::gpudio_pci_dma_facts(self.as_raw(), &mut facts) };
-        facts
+    pub(crate) fn dma_info(&self) -> DmaInfo {
+        let mut info = DmaInfo::default();
+        // SAFETY: we hold the device, and `info` is writable.
+        unsafe { bindings::gpudio_pci_dma_info(self.as_raw(), &mut info) };
+        info
     }
 
     /// Its assigned memory BARs. They can move unless the device is locked with a driver bound.

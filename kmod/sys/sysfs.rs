@@ -19,20 +19,20 @@ use super::text::{Cursor, Name};
 /// # Invariants
 ///
 /// It owns a reference to a kobject made by `kobject_create_and_add`.
-pub(crate) struct Folder(NonNull<bindings::kobject>);
+pub(crate) struct Dir(NonNull<bindings::kobject>);
 
 // SAFETY: kobjects are reference-counted, and sysfs does its own locking.
-unsafe impl Send for Folder {}
+unsafe impl Send for Dir {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Folder {}
+unsafe impl Sync for Dir {}
 
-impl Folder {
+impl Dir {
     /// Makes `/sys/kernel/NAME`.
     pub(crate) fn top(name: &str) -> Result<Self> {
         Self::create(name, null_mut())
     }
 
-    pub(crate) fn folder(&self, name: impl Display) -> Result<Self> {
+    pub(crate) fn dir(&self, name: impl Display) -> Result<Self> {
         Self::create(name, self.0.as_ptr())
     }
 
@@ -84,17 +84,17 @@ impl Folder {
         let inner = Inner {
             raw: Opaque::zeroed(),
             name: Name::new(name)?,
-            folder: self.clone(),
+            dir: self.clone(),
             show: KBox::new(show, gfp()?)?,
             store: KBox::new(store, gfp()?)?,
         };
         let inner = KBox::pin(inner, gfp()?)?;
-        let (folder, raw, name) = (self.0.as_ptr(), inner.raw.get(), inner.name.as_ptr());
+        let (dir, raw, name) = (self.0.as_ptr(), inner.raw.get(), inner.name.as_ptr());
         // SAFETY: nothing else sees the attribute yet. It and its name are pinned, and
         // `Attribute::drop` removes the file before they are freed.
         to_result(unsafe {
             bindings::gpudio_attribute_add(
-                folder,
+                dir,
                 raw,
                 name,
                 mode,
@@ -106,7 +106,7 @@ impl Folder {
     }
 }
 
-impl Clone for Folder {
+impl Clone for Dir {
     fn clone(&self) -> Self {
         // SAFETY: we own a reference.
         unsafe { bindings::gpudio_kobject_get(self.0.as_ptr()) };
@@ -114,7 +114,7 @@ impl Clone for Folder {
     }
 }
 
-impl Drop for Folder {
+impl Drop for Dir {
     fn drop(&mut self) {
         // SAFETY: we own a reference.
         unsafe { bindings::gpudio_kobject_put(self.0.as_ptr()) }
@@ -129,7 +129,7 @@ struct Inner {
     /// First, so that a pointer to it is a pointer to all.
     raw: Opaque<bindings::gpudio_attribute>,
     name: Name,
-    folder: Folder,
+    dir: Dir,
     show: KBox<Show>,
     store: KBox<Store>,
 }
@@ -186,9 +186,9 @@ unsafe impl Sync for Attribute {}
 
 impl Drop for Attribute {
     fn drop(&mut self) {
-        let (folder, raw) = (self.0.folder.0.as_ptr(), self.0.raw.get());
+        let (dir, raw) = (self.0.dir.0.as_ptr(), self.0.raw.get());
         // SAFETY: the file was created in this folder.
-        unsafe { bindings::gpudio_attribute_remove(folder, raw) }
+        unsafe { bindings::gpudio_attribute_remove(dir, raw) }
     }
 }
 

@@ -25,7 +25,7 @@ pub(crate) fn file_size_limit() -> u64 {
 }
 
 /// Goes in each loop whose length a user chooses: lets others run, and ends at a fatal signal.
-pub(crate) fn breathe() -> Result {
+pub(crate) fn cond_resched_killable() -> Result {
     // SAFETY: both are callable from any task that may sleep.
     let killed = unsafe {
         bindings::gpudio_cond_resched();

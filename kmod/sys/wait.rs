@@ -28,10 +28,10 @@ unsafe impl Sync for Completion {}
 
 impl Completion {
     pub(crate) fn new() -> Result<Self> {
-        let room = KBox::pin(Opaque::zeroed(), gfp()?)?;
+        let storage = KBox::pin(Opaque::zeroed(), gfp()?)?;
         // SAFETY: the room is pinned, and nothing else sees it yet.
-        unsafe { bindings::gpudio_done_init(room.get()) };
-        Ok(Self(room))
+        unsafe { bindings::gpudio_done_init(storage.get()) };
+        Ok(Self(storage))
     }
 
     pub(crate) fn complete_all(&self) {
@@ -47,7 +47,7 @@ impl Completion {
 }
 
 /// For `poll`, and for waits with a precise time limit.
-pub(crate) struct WaitQueue(Pin<KBox<Opaque<bindings::gpudio_waiters>>>);
+pub(crate) struct WaitQueue(Pin<KBox<Opaque<bindings::gpudio_wait_queue>>>);
 
 // SAFETY: a wait queue has its own lock, and belongs to no task.
 unsafe impl Send for WaitQueue {}
@@ -56,16 +56,16 @@ unsafe impl Sync for WaitQueue {}
 
 impl WaitQueue {
     pub(crate) fn new() -> Result<Self> {
-        let room = KBox::pin(Opaque::zeroed(), gfp()?)?;
+        let storage = KBox::pin(Opaque::zeroed(), gfp()?)?;
         // SAFETY: the room is pinned, and nothing else sees it yet.
-        unsafe { bindings::gpudio_waiters_init(room.get()) };
-        Ok(Self(room))
+        unsafe { bindings::gpudio_wait_queue_init(storage.get()) };
+        Ok(Self(storage))
     }
 
     /// Call it after changing what the waiters test; it has the barrier.
     pub(crate) fn wake_all(&self) {
         // SAFETY: the queue is initialised.
-        unsafe { bindings::gpudio_waiters_wake_all(self.as_raw()) }
+        unsafe { bindings::gpudio_wait_queue_wake_all(self.as_raw()) }
     }
 
     /// Waits until `ready`, which must not sleep, or until the time is up. `EINTR` at a signal.
@@ -80,15 +80,16 @@ impl WaitQueue {
         let timeout = i64::try_from(timeout_ns).unwrap_or(i64::MAX);
         let data = (&raw const ready).cast();
         // SAFETY: the queue is initialised, and `ready` outlives the call.
-        let status =
-            unsafe { bindings::gpudio_waiters_wait(self.as_raw(), Some(test::<F>), data, timeout) };
+        let status = unsafe {
+            bindings::gpudio_wait_queue_wait(self.as_raw(), Some(test::<F>), data, timeout)
+        };
         if status == ERESTARTSYS.to_errno() {
             return Err(EINTR);
         }
         Ok(())
     }
 
-    pub(super) fn as_raw(&self) -> *mut bindings::gpudio_waiters {
+    pub(super) fn as_raw(&self) -> *mut bindings::gpudio_wait_queue {
         self.0.get()
     }
 }

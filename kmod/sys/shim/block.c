@@ -29,21 +29,21 @@ int gpudio_lookup_bdev(const char *path, u32 *number)
  * A device leaves sysfs before it is released, and a block device is part of an inode, so it is
  * freed a grace period after that.
  */
-struct block_device *gpudio_bdev_of_folder(struct kernfs_node *folder)
+struct block_device *gpudio_bdev_of_dir(struct kernfs_node *dir)
 {
 	struct kobject *object = NULL;
 
 	rcu_read_lock();
-	if (gpudio_kernfs_is_linked(folder))
-		object = kobject_get_unless_zero(folder->priv);
+	if (gpudio_kernfs_is_linked(dir))
+		object = kobject_get_unless_zero(dir->priv);
 	rcu_read_unlock();
 	return object ? dev_to_bdev(kobj_to_dev(object)) : NULL;
 }
 
 /* The device's pointer is only compared: before 6.8 its node may be freed at any moment. */
-bool gpudio_bdev_has_folder(struct block_device *bdev, struct kernfs_node *folder)
+bool gpudio_bdev_has_dir(struct block_device *bdev, struct kernfs_node *dir)
 {
-	return READ_ONCE(bdev->bd_device.kobj.sd) == folder;
+	return READ_ONCE(bdev->bd_device.kobj.sd) == dir;
 }
 
 struct block_device *gpudio_bdev_whole(struct block_device *bdev)
@@ -61,20 +61,20 @@ const char *gpudio_bdev_name(struct block_device *bdev)
 	return dev_name(&bdev->bd_device);
 }
 
-void gpudio_bdev_facts(struct block_device *bdev, struct gpudio_bdev_facts *facts)
+void gpudio_bdev_info(struct block_device *bdev, struct gpudio_bdev_info *info)
 {
 	struct request_queue *queue = bdev_get_queue(bdev);
 
-	*facts = (struct gpudio_bdev_facts){
-		.sequence = READ_ONCE(bdev->bd_disk->diskseq),
+	*info = (struct gpudio_bdev_info){
+		.diskseq = READ_ONCE(bdev->bd_disk->diskseq),
 		.number = bdev->bd_device.devt,
 		.block_size = bdev_logical_block_size(bdev),
 		.dma_alignment_mask = queue_dma_alignment(queue),
-		.peer_memory = blk_queue_pci_p2pdma(queue),
+		.p2pdma = blk_queue_pci_p2pdma(queue),
 #ifdef blk_queue_nowait
-		.never_blocks = blk_queue_nowait(queue),
+		.nowait = blk_queue_nowait(queue),
 #else
-		.never_blocks = bdev_nowait(bdev),
+		.nowait = bdev_nowait(bdev),
 #endif
 #ifdef blk_queue_stable_writes
 		.stable_writes = blk_queue_stable_writes(queue),

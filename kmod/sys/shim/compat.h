@@ -33,8 +33,8 @@
 #endif
 
 /* Checks that a kernel's type fits in the room that Rust sets aside for it. */
-#define FITS(type, room)                                                              \
-	static_assert(sizeof(type) <= sizeof(room) && __alignof__(type) <= __alignof__(room), \
-		      "shim.h sets aside too little room for " #type)
+#define FITS(type, storage)                                                                         \
+	static_assert(sizeof(type) <= sizeof(storage) && __alignof__(type) <= __alignof__(storage), \
+		      "shim.h sets aside too little storage for " #type)
 
 #endif

@@ -27,9 +27,9 @@ void gpudio_fput(struct file *file)
 	fput(file);
 }
 
-void gpudio_file_facts(struct file *file, struct gpudio_file_facts *facts)
+void gpudio_file_info(struct file *file, struct gpudio_file_info *info)
 {
-	*facts = (struct gpudio_file_facts){
+	*info = (struct gpudio_file_info){
 		.readable = file->f_mode & FMODE_READ,
 		.writable = file->f_mode & FMODE_WRITE,
 		.appends = READ_ONCE(file->f_flags) & O_APPEND,
@@ -72,7 +72,7 @@ static int direct_alignment(struct file *file)
 }
 #endif
 
-int gpudio_inode_facts(struct file *file, struct gpudio_inode_facts *facts)
+int gpudio_inode_info(struct file *file, struct gpudio_inode_info *info)
 {
 	struct inode *inode = file_inode(file);
 	struct file_kattr attr = {};
@@ -86,7 +86,7 @@ int gpudio_inode_facts(struct file *file, struct gpudio_inode_facts *facts)
 	alignment = direct_alignment(file);
 	if (alignment < 0)
 		return alignment;
-	*facts = (struct gpudio_inode_facts){
+	*info = (struct gpudio_inode_info){
 		.block_size = inode->i_sb->s_blocksize,
 		.direct_alignment = alignment,
 		.dax = IS_DAX(inode),
@@ -239,7 +239,7 @@ static void complete_io(struct kiocb *iocb, long result, long unused)
 }
 
 /* Another task may end the write, so lockdep is told that this one does not hold the lock. */
-static void hold_off_freezing(struct inode *inode)
+static void start_freeze_protection(struct inode *inode)
 {
 	if (!S_ISREG(inode->i_mode))
 		return;
@@ -247,7 +247,7 @@ static void hold_off_freezing(struct inode *inode)
 	__sb_writers_release(inode->i_sb, SB_FREEZE_WRITE);
 }
 
-static void allow_freezing(struct inode *inode)
+static void end_freeze_protection(struct inode *inode)
 {
 	if (!S_ISREG(inode->i_mode))
 		return;
@@ -272,18 +272,18 @@ static ssize_t start_write(struct kiocb *iocb, struct iov_iter *iter)
 	if (result < 0)
 		return result;
 
-	hold_off_freezing(file_inode(file));
+	start_freeze_protection(file_inode(file));
 	result = file->f_op->write_iter(iocb, iter);
 	if (result != -EIOCBQUEUED)
-		allow_freezing(file_inode(file));
+		end_freeze_protection(file_inode(file));
 	if (result > 0)
 		fsnotify_modify(file);
 	return result;
 }
 
-s64 gpudio_dio_start(struct gpudio_iocb *room, const struct gpudio_dio *dio)
+s64 gpudio_dio_start(struct gpudio_iocb *storage, const struct gpudio_dio *dio)
 {
-	struct direct_io *io = (struct direct_io *)room;
+	struct direct_io *io = (struct direct_io *)storage;
 	struct kiocb *iocb = &io->iocb;
 	struct iov_iter iter;
 
@@ -300,20 +300,20 @@ s64 gpudio_dio_start(struct gpudio_iocb *room, const struct gpudio_dio *dio)
 	return dio->write ? start_write(iocb, &iter) : vfs_iocb_iter_read(dio->file, iocb, &iter);
 }
 
-void gpudio_dio_end(struct gpudio_iocb *room)
+void gpudio_dio_end(struct gpudio_iocb *storage)
 {
-	struct direct_io *io = (struct direct_io *)room;
+	struct direct_io *io = (struct direct_io *)storage;
 	struct file *file = io->iocb.ki_filp;
 
 	if (io->write) {
-		allow_freezing(file_inode(file));
+		end_freeze_protection(file_inode(file));
 		fsnotify_modify(file);
 	} else {
 		fsnotify_access(file);
 	}
 }
 
-bool gpudio_dio_is_direct(struct gpudio_iocb *room)
+bool gpudio_dio_is_direct(struct gpudio_iocb *storage)
 {
-	return ((struct direct_io *)room)->iocb.ki_flags & IOCB_DIRECT;
+	return ((struct direct_io *)storage)->iocb.ki_flags & IOCB_DIRECT;
 }

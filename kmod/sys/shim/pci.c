@@ -44,13 +44,13 @@ bool gpudio_pci_is_registered(struct pci_dev *pdev)
 	return device_is_registered(&pdev->dev);
 }
 
-void gpudio_pci_facts(struct pci_dev *pdev, struct gpudio_pci_facts *facts)
+void gpudio_pci_info(struct pci_dev *pdev, struct gpudio_pci_info *info)
 {
 	u16 acs = 0;
 
 	if (pdev->acs_cap)
 		pci_read_config_word(pdev, pdev->acs_cap + PCI_ACS_CTRL, &acs);
-	*facts = (struct gpudio_pci_facts){
+	*info = (struct gpudio_pci_info){
 		.vendor = pdev->vendor,
 		.device = pdev->device,
 		.root_port = pci_pcie_type(pdev) == PCI_EXP_TYPE_ROOT_PORT,
@@ -58,9 +58,9 @@ void gpudio_pci_facts(struct pci_dev *pdev, struct gpudio_pci_facts *facts)
 	};
 }
 
-void gpudio_pci_dma_facts(struct pci_dev *pdev, struct gpudio_dma_facts *facts)
+void gpudio_pci_dma_info(struct pci_dev *pdev, struct gpudio_dma_info *info)
 {
-	*facts = (struct gpudio_dma_facts){
+	*info = (struct gpudio_dma_info){
 		.limit = min_not_zero(dma_get_mask(&pdev->dev), pdev->dev.bus_dma_limit),
 		.translated = use_dma_iommu(&pdev->dev),
 		.bounces = is_swiotlb_force_bounce(&pdev->dev) || pdev->untrusted,

@@ -92,10 +92,10 @@ __u64 gpudio_counters_sum(struct gpudio_counters *counters, size_t index);
 
 /* task.c: work and waiting. Queueing, completing and waking work in any context. */
 
-struct gpudio_work { __u64 room[24]; };
-struct gpudio_ticker { __u64 room[48]; };
-struct gpudio_done { __u64 room[20]; };
-struct gpudio_waiters { __u64 room[24]; };
+struct gpudio_work { __u64 opaque[24]; };
+struct gpudio_ticker { __u64 opaque[48]; };
+struct gpudio_done { __u64 opaque[20]; };
+struct gpudio_wait_queue { __u64 opaque[24]; };
 
 struct workqueue_struct *gpudio_workqueue_alloc(void);
 /* Waits until no task runs the end of a callback of ours, and then for the queue's work. */
@@ -109,12 +109,12 @@ void gpudio_ticker_stop(struct gpudio_ticker *ticker);
 void gpudio_done_init(struct gpudio_done *done);
 void gpudio_done_complete_all(struct gpudio_done *done);
 void gpudio_done_wait_io(struct gpudio_done *done);
-void gpudio_waiters_init(struct gpudio_waiters *waiters);
-void gpudio_waiters_wake_all(struct gpudio_waiters *waiters);
-int gpudio_waiters_wait(struct gpudio_waiters *waiters, bool (*ready)(const void *),
-			const void *data, __s64 timeout_ns);
-void gpudio_waiters_poll(struct gpudio_waiters *waiters, struct file *file,
-			 struct poll_table_struct *table);
+void gpudio_wait_queue_init(struct gpudio_wait_queue *waiters);
+void gpudio_wait_queue_wake_all(struct gpudio_wait_queue *waiters);
+int gpudio_wait_queue_wait(struct gpudio_wait_queue *waiters, bool (*ready)(const void *),
+			   const void *data, __s64 timeout_ns);
+void gpudio_wait_queue_poll(struct gpudio_wait_queue *waiters, struct file *file,
+			    struct poll_table_struct *table);
 
 /* node.c: the module's one misc device */
 
@@ -135,17 +135,17 @@ void gpudio_node_uevent(const char *const *variables);
 
 /* sysfs.c: our own folders and files */
 
-struct gpudio_attribute { __u64 room[16]; };
+struct gpudio_attribute { __u64 opaque[16]; };
 typedef int (*gpudio_show)(struct gpudio_attribute *attribute, char *page);
 typedef int (*gpudio_store)(struct gpudio_attribute *attribute, const char *text, size_t len);
 
 /* A null parent means /sys/kernel. */
 struct kobject *gpudio_kobject_create(const char *name, struct kobject *parent);
-void gpudio_kobject_get(struct kobject *folder);
-void gpudio_kobject_put(struct kobject *folder);
-int gpudio_attribute_add(struct kobject *folder, struct gpudio_attribute *attribute,
+void gpudio_kobject_get(struct kobject *dir);
+void gpudio_kobject_put(struct kobject *dir);
+int gpudio_attribute_add(struct kobject *dir, struct gpudio_attribute *attribute,
 			 const char *name, __u16 mode, gpudio_show show, gpudio_store store);
-void gpudio_attribute_remove(struct kobject *folder, struct gpudio_attribute *attribute);
+void gpudio_attribute_remove(struct kobject *dir, struct gpudio_attribute *attribute);
 
 /* sysfs.c: other drivers' folders. Each node that is returned is null or has a new reference. */
 
@@ -162,11 +162,11 @@ int gpudio_kernfs_path(struct kernfs_node *node, char *buffer, size_t size);
 
 /* file.c */
 
-struct gpudio_file_facts {
+struct gpudio_file_info {
 	bool readable, writable, appends, regular, block_device;
 };
 
-struct gpudio_inode_facts {
+struct gpudio_inode_info {
 	__u32 block_size;
 	/* Of direct I/O; 0 if that would go through the page cache. */
 	__u32 direct_alignment;
@@ -175,8 +175,8 @@ struct gpudio_inode_facts {
 
 struct file *gpudio_fget(__u32 fd);
 void gpudio_fput(struct file *file);
-void gpudio_file_facts(struct file *file, struct gpudio_file_facts *facts);
-int gpudio_inode_facts(struct file *file, struct gpudio_inode_facts *facts);
+void gpudio_file_info(struct file *file, struct gpudio_file_info *info);
+int gpudio_inode_info(struct file *file, struct gpudio_inode_info *info);
 const char *gpudio_file_system(struct file *file);
 /* The device that the file is, or the main one of its file system; null or with a new reference. */
 struct block_device *gpudio_file_bdev(struct file *file);
@@ -192,9 +192,9 @@ int gpudio_file_map_extents(struct file *file, __u64 start, __u64 len, __u64 lis
 
 /* file.c: direct I/O */
 
-struct gpudio_iocb { __u64 room[16]; };
+struct gpudio_iocb { __u64 opaque[16]; };
 /* Contiguous memory within one pagemap. */
-struct gpudio_segment { __u64 room[2]; };
+struct gpudio_segment { __u64 opaque[2]; };
 
 struct gpudio_dio {
 	struct file *file;
@@ -219,23 +219,23 @@ bool gpudio_dio_is_direct(struct gpudio_iocb *iocb);
 
 /* block.c. Each device that is returned is null or has a new reference. */
 
-struct gpudio_bdev_cursor { __u64 room[12]; };
-struct gpudio_plug { __u64 room[16]; };
+struct gpudio_bdev_cursor { __u64 opaque[12]; };
+struct gpudio_plug { __u64 opaque[16]; };
 
-struct gpudio_bdev_facts {
-	__u64 sequence;
+struct gpudio_bdev_info {
+	__u64 diskseq;
 	__u32 number, block_size, dma_alignment_mask;
-	bool peer_memory, never_blocks, stable_writes, integrity, zoned;
+	bool p2pdma, nowait, stable_writes, integrity, zoned;
 };
 
 int gpudio_lookup_bdev(const char *path, __u32 *number);
-/* `folder` must be, or have been, a block device's own folder in sysfs. Null if it has gone. */
-struct block_device *gpudio_bdev_of_folder(struct kernfs_node *folder);
-bool gpudio_bdev_has_folder(struct block_device *bdev, struct kernfs_node *folder);
+/* `dir` must be, or have been, a block device's own folder in sysfs. Null if it has gone. */
+struct block_device *gpudio_bdev_of_dir(struct kernfs_node *dir);
+bool gpudio_bdev_has_dir(struct block_device *bdev, struct kernfs_node *dir);
 struct block_device *gpudio_bdev_whole(struct block_device *bdev);
 void gpudio_bdev_put(struct block_device *bdev);
 const char *gpudio_bdev_name(struct block_device *bdev);
-void gpudio_bdev_facts(struct block_device *bdev, struct gpudio_bdev_facts *facts);
+void gpudio_bdev_info(struct block_device *bdev, struct gpudio_bdev_info *info);
 /* The priority that the caller's I/O will have where bios are merged, if that can do harm. */
 __u16 gpudio_bdev_effective_ioprio(struct block_device *bdev);
 void gpudio_bdev_cursor_init(struct gpudio_bdev_cursor *cursor, struct block_device *any);
@@ -246,14 +246,14 @@ void gpudio_blk_finish_plug(struct gpudio_plug *plug);
 
 /* pci.c. Each device that is returned is null or has a new reference. */
 
-struct gpudio_pci_facts {
+struct gpudio_pci_info {
 	__u16 vendor, device;
 	bool root_port;
 	/* ACS sends peer traffic that comes through this port upstream. */
 	bool redirects;
 };
 
-struct gpudio_dma_facts {
+struct gpudio_dma_info {
 	/* The highest address that the device can put on the bus. */
 	__u64 limit;
 	/* The DMA API gives it addresses that an IOMMU translates. */
@@ -273,8 +273,8 @@ void gpudio_pci_put(struct pci_dev *pdev);
 bool gpudio_pci_is_registered(struct pci_dev *pdev);
 /* The answer lasts only under the device's lock. */
 bool gpudio_pci_has_driver(struct pci_dev *pdev);
-void gpudio_pci_facts(struct pci_dev *pdev, struct gpudio_pci_facts *facts);
-void gpudio_pci_dma_facts(struct pci_dev *pdev, struct gpudio_dma_facts *facts);
+void gpudio_pci_info(struct pci_dev *pdev, struct gpudio_pci_info *info);
+void gpudio_pci_dma_info(struct pci_dev *pdev, struct gpudio_dma_info *info);
 /* False unless `index` is that of an assigned memory BAR. */
 bool gpudio_pci_bar(struct pci_dev *pdev, __u32 index, struct gpudio_bar *bar);
 /* Where that BAR starts for a peer behind the same switch. */
@@ -325,8 +325,8 @@ struct scatterlist *gpudio_sg_read(struct scatterlist *entry, __u64 *address, __
 
 /* ../portable/runtime.c: only the portable build has these */
 
-struct gpudio_mutex { __u64 room[32]; };
-struct gpudio_lock_class { __u64 room[4]; };
+struct gpudio_mutex { __u64 opaque[32]; };
+struct gpudio_lock_class { __u64 opaque[4]; };
 
 /* Aligned to 8 bytes, and charged to the caller's cgroup. Null on failure, without a warning. */
 void *gpudio_alloc(size_t size);

@@ -21,24 +21,24 @@ struct kobject *gpudio_kobject_create(const char *name, struct kobject *parent)
 	return kobject_create_and_add(name, parent ?: kernel_kobj);
 }
 
-void gpudio_kobject_get(struct kobject *folder)
+void gpudio_kobject_get(struct kobject *dir)
 {
-	kobject_get(folder);
+	kobject_get(dir);
 }
 
-void gpudio_kobject_put(struct kobject *folder)
+void gpudio_kobject_put(struct kobject *dir)
 {
-	kobject_put(folder);
+	kobject_put(dir);
 }
 
-static ssize_t show_file(struct kobject *folder, struct kobj_attribute *raw, char *page)
+static ssize_t show_file(struct kobject *dir, struct kobj_attribute *raw, char *page)
 {
 	struct file_with_callbacks *file = container_of(raw, struct file_with_callbacks, raw);
 
 	return file->show((struct gpudio_attribute *)file, page);
 }
 
-static ssize_t store_file(struct kobject *folder, struct kobj_attribute *raw, const char *text,
+static ssize_t store_file(struct kobject *dir, struct kobj_attribute *raw, const char *text,
 			  size_t len)
 {
 	struct file_with_callbacks *file = container_of(raw, struct file_with_callbacks, raw);
@@ -46,7 +46,7 @@ static ssize_t store_file(struct kobject *folder, struct kobj_attribute *raw, co
 	return file->store((struct gpudio_attribute *)file, text, len);
 }
 
-int gpudio_attribute_add(struct kobject *folder, struct gpudio_attribute *attribute,
+int gpudio_attribute_add(struct kobject *dir, struct gpudio_attribute *attribute,
 			 const char *name, u16 mode, gpudio_show show, gpudio_store store)
 {
 	struct file_with_callbacks *file = (struct file_with_callbacks *)attribute;
@@ -62,12 +62,12 @@ int gpudio_attribute_add(struct kobject *folder, struct gpudio_attribute *attrib
 	} else {
 		sysfs_attr_init(&file->raw.attr);
 	}
-	return sysfs_create_file(folder, &file->raw.attr);
+	return sysfs_create_file(dir, &file->raw.attr);
 }
 
-void gpudio_attribute_remove(struct kobject *folder, struct gpudio_attribute *attribute)
+void gpudio_attribute_remove(struct kobject *dir, struct gpudio_attribute *attribute)
 {
-	sysfs_remove_file(folder, &((struct file_with_callbacks *)attribute)->raw.attr);
+	sysfs_remove_file(dir, &((struct file_with_callbacks *)attribute)->raw.attr);
 }
 
 struct kernfs_node *gpudio_kernfs_root(void)

@@ -125,7 +125,7 @@ struct ticker {
 FITS(struct work, struct gpudio_work);
 FITS(struct ticker, struct gpudio_ticker);
 FITS(struct completion, struct gpudio_done);
-FITS(struct wait_queue_head, struct gpudio_waiters);
+FITS(struct wait_queue_head, struct gpudio_wait_queue);
 
 struct workqueue_struct *gpudio_workqueue_alloc(void)
 {
@@ -149,17 +149,17 @@ static void run_work(struct work_struct *raw)
 	work->run((struct gpudio_work *)work);
 }
 
-void gpudio_work_init(struct gpudio_work *room, void (*run)(struct gpudio_work *))
+void gpudio_work_init(struct gpudio_work *storage, void (*run)(struct gpudio_work *))
 {
-	struct work *work = (struct work *)room;
+	struct work *work = (struct work *)storage;
 
 	INIT_WORK(&work->work, run_work);
 	work->run = run;
 }
 
-bool gpudio_work_queue(struct workqueue_struct *queue, struct gpudio_work *room)
+bool gpudio_work_queue(struct workqueue_struct *queue, struct gpudio_work *storage)
 {
-	return queue_work(queue, &((struct work *)room)->work);
+	return queue_work(queue, &((struct work *)storage)->work);
 }
 
 static void schedule_tick(struct ticker *ticker)
@@ -175,18 +175,18 @@ static void run_tick(struct work_struct *raw)
 	schedule_tick(ticker);
 }
 
-void gpudio_ticker_start(struct gpudio_ticker *room, void (*tick)(struct gpudio_ticker *))
+void gpudio_ticker_start(struct gpudio_ticker *storage, void (*tick)(struct gpudio_ticker *))
 {
-	struct ticker *ticker = (struct ticker *)room;
+	struct ticker *ticker = (struct ticker *)storage;
 
 	INIT_DELAYED_WORK(&ticker->work, run_tick);
 	ticker->tick = tick;
 	schedule_tick(ticker);
 }
 
-void gpudio_ticker_stop(struct gpudio_ticker *room)
+void gpudio_ticker_stop(struct gpudio_ticker *storage)
 {
-	cancel_delayed_work_sync(&((struct ticker *)room)->work);
+	cancel_delayed_work_sync(&((struct ticker *)storage)->work);
 }
 
 void gpudio_done_init(struct gpudio_done *done)
@@ -204,12 +204,12 @@ void gpudio_done_wait_io(struct gpudio_done *done)
 	wait_for_completion_io((struct completion *)done);
 }
 
-void gpudio_waiters_init(struct gpudio_waiters *waiters)
+void gpudio_wait_queue_init(struct gpudio_wait_queue *waiters)
 {
 	init_waitqueue_head((struct wait_queue_head *)waiters);
 }
 
-void gpudio_waiters_wake_all(struct gpudio_waiters *waiters)
+void gpudio_wait_queue_wake_all(struct gpudio_wait_queue *waiters)
 {
 	struct wait_queue_head *head = (struct wait_queue_head *)waiters;
 
@@ -217,15 +217,15 @@ void gpudio_waiters_wake_all(struct gpudio_waiters *waiters)
 		wake_up_interruptible_all(head);
 }
 
-int gpudio_waiters_wait(struct gpudio_waiters *waiters, bool (*ready)(const void *),
-			const void *data, s64 timeout_ns)
+int gpudio_wait_queue_wait(struct gpudio_wait_queue *waiters, bool (*ready)(const void *),
+			   const void *data, s64 timeout_ns)
 {
 	struct wait_queue_head *head = (struct wait_queue_head *)waiters;
 
 	return wait_event_interruptible_hrtimeout(*head, ready(data), timeout_ns);
 }
 
-void gpudio_waiters_poll(struct gpudio_waiters *waiters, struct file *file, poll_table *table)
+void gpudio_wait_queue_poll(struct gpudio_wait_queue *waiters, struct file *file, poll_table *table)
 {
 	poll_wait(file, (struct wait_queue_head *)waiters, table);
 	/* Pairs with wq_has_sleeper(). poll_wait() has this barrier only from 6.13. */
