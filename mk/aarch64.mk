@@ -1,4 +1,4 @@
-# aarch64, cross-compiled and run under emulation with large pages. No part of `make test`.
+# aarch64, cross-compiled and run under emulation with large pages. `make test` leaves it out.
 #
 # The guest boots Debian's kernel with 16 KiB pages. PAGES=64k builds one with pages as on Grace.
 
@@ -16,11 +16,12 @@ lint-aarch64:
 		cargo clippy --release --workspace --all-targets -- -D warnings \
 		-A clippy::precedence -A clippy::comparison_chain -A clippy::undocumented_unsafe_blocks
 
+## cross-compile for aarch64, and test in an emulated guest
 test-aarch64: deps aarch64
 	scripts/aarch64 guest --pages $(PAGES) -- make aarch64-suites PYTEST_FLAGS='-rs $(PYTEST_FLAGS)'
 	$(MAKE) lint-aarch64
 
-# With the cross compilers. The guest gets the Python package from the wheel.
+# This runs with the cross compilers. The guest gets the Python package from the wheel.
 aarch64-products: CARGO_OUT = $(CARGO_TARGET_DIR)/$(CARGO_BUILD_TARGET)/release
 aarch64-products: STANDIN_OUT = $(CARGO_OUT)
 aarch64-products: all standin
@@ -30,7 +31,7 @@ aarch64-products: all standin
 		python3 -c 'import gpudio_build; gpudio_build.build_wheel("build/wheel")'
 	python3 -m zipfile -e build/wheel/gpudio-*-linux_aarch64.whl build/python
 
-# In the guest, which has the wheels that the suites need but neither cargo nor pip.
+# This runs in the guest, which has the wheels that the suites need but neither cargo nor pip.
 aarch64-suites: export LD_LIBRARY_PATH := $(CURDIR)/build/standin
 aarch64-suites: export PYTHONPATH := $(CURDIR)/build/python:$(CURDIR)/build/python-libraries
 aarch64-suites: export TEST_TIME_LIMIT := 1200

@@ -18,6 +18,7 @@ clients: all standin
 	@$(CLIENTS_VENV) >/dev/null
 	@tests/clients/fio/build >/dev/null
 
+## test real cuFile clients on the stand-in CUDA driver
 test-clients: clients
 	$(CLIENTS) LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TOOLS)/pytest $(CLIENTS_PYTEST)
 

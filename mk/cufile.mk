@@ -1,4 +1,4 @@
-# The tests of libcufile.so.0, and the programs that they run. See docs/cufile.md.
+# The tests of libcufile.so.0, and the programs that they run. See tests/README.md.
 
 .PHONY: cufile-tests test-cufile
 HOST_SUITES += test-cufile
@@ -14,6 +14,7 @@ CUFILE_PROGRAMS := exits last_thread roundtrip roundtrip-nvidia \
 
 cufile-tests: $(addprefix $(CUFILE_OUT)/,layout.json storage.so $(CUFILE_PROGRAMS))
 
+## test libcufile on the stand-in CUDA driver
 test-cufile: cufile-tests
 	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TOOLS)/pytest -q -p no:cacheprovider tests/cufile $(PYTEST_FLAGS)
 
@@ -41,7 +42,7 @@ $(CUFILE_OUT)/roundtrip: userlib/cufile/examples/roundtrip.c $(CUFILE_HEADER) $(
 $(CUFILE_OUT)/last_thread: tests/cufile/last_thread.c $(CUFILE_HEADER) | all
 	$(CUFILE_CC) $(CUFILE_OURS) -lcufile -pthread
 
-# Built as small as a release would be, which must not lose the header's note.
+# This program is linked as small as a release would be, which must keep the header's ELF note.
 $(CUFILE_OUT)/statistics: tests/cufile/statistics.c $(CUFILE_HEADER) | all
 	$(CUFILE_CC) $(CUFILE_OURS) -lcufile -flto -fdata-sections -Wl,--gc-sections -s
 

@@ -3,6 +3,7 @@
 .PHONY: test-engine
 HOST_SUITES += test-engine
 
+## test the gpudio crate on the stand-in CUDA driver
 test-engine: export LD_LIBRARY_PATH := $(CURDIR)/build/standin
 test-engine: standin
 	$(CARGO) test -p gpudio

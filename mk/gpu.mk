@@ -25,12 +25,15 @@ build/bench/pinwatch.so: tests/bench/worker/pinwatch.c
 
 bench-binaries: all build/bench/bench-worker build/bench/pinwatch.so
 
+## build what test-gpu and bench need, to copy to a GPU machine
 gpu-binaries: bench-binaries cufile-tests python
 
+## fetch NVIDIA's library and the real clients into build/peers
 peers:
 	python3 tests/bench/peers.py $(PEERS)
 
 # A client that could not be fetched shows as a skipped test.
+## test on a real GPU; PARTS and TESTS choose the tests
 test-gpu: $(if $(PREBUILT),,gpu-binaries)
 	$(if $(PREBUILT),,$(if $(filter gpu,$(or $(PARTS),gpu)),-python3 tests/bench/peers.py $(PEERS)))
 	PARTS='$(PARTS)' tests/gpu/run $(TESTS)
@@ -38,6 +41,7 @@ test-gpu: $(if $(PREBUILT),,gpu-binaries)
 PREBUILT_BENCH_MODEL = PYTHONPATH=build/python:$$(python3 tests/bench/peers.py --path loaders) \
 	$(BENCH_PYTHON) tests/python/bench/model.py $(BENCH_MODEL)
 
+## time gpudio against NVIDIA's library on a real GPU; rewrites the docs' figures
 bench: $(if $(PREBUILT),,bench-binaries)
 	$(if $(PREBUILT),,python3 tests/bench/peers.py nvidia)
 	python3 tests/bench/bench.py $(BENCH) --json build/bench/results.json

@@ -1,4 +1,4 @@
-# The lab: what a guest needs, and the end-to-end suites that run in guests. See docs/lab.md.
+# The lab: what a guest needs, and the end-to-end suites that run in guests. See tests/README.md.
 
 .PHONY: lab-products lab-modules exporter FORCE
 
@@ -37,10 +37,11 @@ test-lab-model: lab-products
 test-lab-routes: lab-products
 	$(LAB_PYTEST) tests/lab/test_guests.py tests/lab/test_vm.py -k 'not storage'
 
-# Every suite that boots a guest, whichever part it belongs to.
+## run the suites that need the lab, on LAB_KERNEL
 test-lab: lab-products
 	@scripts/suites $(LAB_SUITES)
 
+## run test-lab on a kernel with KASAN, lockdep and kmemleak
 test-debug:
 	@$(MAKE) test-lab LAB_KERNEL=debug
 
@@ -52,10 +53,12 @@ test-kernel: lab-products
 	@scripts/suites $(MODULE_SUITES) test-lab-storage test-lab-model test-lab-routes
 
 KERNELS ?= newest previous 6.12 6.1 6.1-fallbacks newest-portable
+## run the suites that depend on the kernel, on each of KERNELS
 test-kernels:
 	@failed=; for kernel in $(KERNELS); do \
 		echo "##### $$kernel"; $(MAKE) test-kernel LAB_KERNEL=$$kernel || failed="$$failed $$kernel"; \
 	done; [ -z "$$failed" ] || { echo "Failed on:$$failed"; exit 1; }
 
+## time a direct read against an O_DIRECT pread, in the lab
 bench-lab: lab-products
 	scripts/vm --no-build -- python3 tests/lab/guest/ratio.py

@@ -1,4 +1,4 @@
-# gpudio.ko, its lints and its suites. See docs/module.md.
+# gpudio.ko, its lints and its suites. See docs/module.md and tests/README.md.
 
 .PHONY: module module-object lab-module module-abi lint-module
 
@@ -6,6 +6,7 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 MODULE_SOURCES := Kbuild $(shell find kmod -type f)
 LAB_MODULE := build/lab/$(LAB_KERNEL)/gpudio.ko
 
+## build gpudio.ko for the running kernel, or for KDIR
 module:
 	@kmod/build "$(KDIR)" build/module
 
@@ -29,6 +30,7 @@ ABI_BINDINGS := userlib/gpudio/src/kernel/abi.rs
 abi_bindgen = bindgen kmod/uapi/gpudio.h --allowlist-type "gpudio_.*" --allowlist-var "GPUDIO_.*" \
 	--no-prepend-enum-name --with-derive-default --no-layout-tests --use-core --rust-target 1.82
 
+## regenerate the library's bindings after a change to gpudio.h
 module-abi:
 	scripts/buildroot -- sh -c '$(abi_bindgen) -o $(ABI_BINDINGS)'
 
@@ -60,6 +62,7 @@ module-tests:
 		--message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') \
 		&& $(call place,"$$program",build/module-tests)
 
+## test the kernel module in the lab, on LAB_KERNEL
 test-module: $(MODULE_SUITES)
 $(MODULE_SUITES): test-module-%: lab-products
 	tests/module/run $*

@@ -12,10 +12,12 @@ PYTHON_FILES := $(shell cd userlib/python/package && find gpudio -type f -not -n
 build/python/%: userlib/python/package/%
 	@install -D -m 644 $< $@
 
+## build the Python package into build/python
 python: $(addprefix build/python/,$(PYTHON_FILES))
 	PYO3_NO_PYTHON=1 $(CARGO) build --profile $(PROFILE) -p gpudio-python
 	@$(call place,$(CARGO_OUT)/libgpudio_python.so,build/python/gpudio/_native.abi3.so)
 
+## build a wheel for glibc 2.28 and later into dist/
 wheel:
 	@scripts/deps gcc libc6-dev libclang-dev
 	rm -f dist/gpudio-*.whl
@@ -23,6 +25,7 @@ wheel:
 		"$$bin/pip" wheel --no-build-isolation --no-deps --config-settings manylinux=2.28 -w dist .
 
 # PyTorch must not take the stand-in for a GPU, so its tests run without it.
+## test the Python package, on the stand-in CUDA driver and the CPU
 test-python: python standin
 	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TORCH_PYTHON) -m pytest -q tests/python/core
 	$(TORCH_PYTHON) -m pytest -q tests/python/pytorch
@@ -31,7 +34,7 @@ test-python-lab: python lab-products
 	scripts/vm --no-build --env PYTHONPATH=$(CURDIR)/build/python -- python3 -m pytest -q \
 		-p no:cacheprovider tests/python/core/test_device_buffers.py -k read_directly
 
-# Two release builds from nothing, so it is no part of `make test`. Git installs the last commit.
+# `make test` leaves this out: it makes two release builds, of the wheel and of the last commit.
 test-python-install: wheel standin
 	$(TOOLS)/pytest -q tests/python/install
 
@@ -40,6 +43,7 @@ lint-python-types:
 
 # BENCH_MODEL takes the script's options, such as --disk DIR. BENCH_PYTHON has PyTorch for CUDA.
 BENCH_PYTHON ?= python3
+## time loading and saving a model against other libraries, on a real GPU
 bench-model: python
 	$(BENCH_PYTHON) -m pip install --quiet --no-deps --upgrade --target build/model-peers \
 		-r tests/python/bench/requirements.txt

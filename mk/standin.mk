@@ -5,6 +5,7 @@ HOST_SUITES += test-standin
 
 STANDIN_OUT := $(or $(CARGO_TARGET_DIR),target)/release
 
+## build the stand-in CUDA driver into build/standin
 standin:
 	$(CARGO) build --release -p cuda-standin
 	@install -C -D $(STANDIN_OUT)/libcuda_standin.so build/standin/libcuda.so.1

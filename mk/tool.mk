@@ -4,6 +4,7 @@ HOST_SUITES += test-tool
 LAB_SUITES += test-tool-lab
 .PHONY: test-tool test-tool-lab test-tool-all
 
+## test the gpudio command on the stand-in CUDA driver
 test-tool: all standin
 	$(CARGO) test -q -p gpudio-tools
 	$(TOOLS)/pytest -q tests/tool --ignore tests/tool/test_lab.py
