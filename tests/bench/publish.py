@@ -10,15 +10,24 @@ from pathlib import Path
 import chart
 from machine import CHECKOUT
 from results import Json
-from wording import comparison, duration, figure, headline, routes, spread
+from wording import duration, figure, headline, routes, spread
 from workloads import GROUPS, MIB, ROWS
+
+# One row of a table: the text of each cell, by the heading of its column.
+Cells = dict[str, str]
 
 FIGURES = re.compile(r"(<!-- figures: .*? -->\n).*(<!-- end of figures -->)", re.DOTALL)
 KEY = """![Throughput of gpudio and NVIDIA's cuFile](performance.svg)
 
-Each figure is a median, ± half the range of its samples; "(once)" marks a single sample. Where a
-cell has two figures, ours comes first and that of NVIDIA's fastest set-up second. Ratios are of
-speed, so more is better, unless they say CPU. GB is 10⁹ bytes.
+Each figure is a median, ± half the range of its samples; "(once)" marks a single sample. A ratio is
+gpudio's speed divided by the other's, so a ratio below 1 is a loss. GB is 10⁹ bytes. "Best" is the
+fastest of three set-ups of NVIDIA's library, and the ceiling is a bare copy from pinned memory or
+the raw disk; see [the method](#method).
+"""
+COSTS = """## CPU time and latency
+
+These figures come from the samples of the main table, and less is better. A CPU ratio is gpudio's
+CPU time divided by that of NVIDIA's library, at its defaults or in the set-up that used the least.
 """
 
 
@@ -50,37 +59,63 @@ def _speed(row: Json, result: Json) -> str:
     return "failed" if result else ""
 
 
-def _verdicts(row: Json) -> str:
-    judged = [target for target in row["targets"] if target["met"] is not None]
-    return "<br>".join(
-        f"{comparison(target)}: {'met' if target['met'] else '**missed**'}" for target in judged
-    )
+def _ratio(row: Json, *rivals: str, metric: str = "speed", key: str = "value") -> str:
+    """The ratio that bench.py computed against one of the rivals, or "" if there is none."""
+    for target in row["targets"]:
+        rival = target["against"].partition(":")[0]
+        if rival in rivals and target["metric"] == metric and target[key] is not None:
+            return f"{figure(target[key])}×"
+    return ""
 
 
-def _cells(row: Json) -> dict[str, str]:
-    """A column that is empty in every row of a table is left out."""
+def _mebibytes(result: Json, key: str) -> str:
+    return f"{figure(result[key] / MIB)} MiB" if key in result else ""
+
+
+def _speed_cells(row: Json) -> Cells:
     if "skipped" in row:
-        return {"workload": row["title"], "targets": f"not run: {row['skipped']}"}
-    ours, nvidia = _fastest(row, "ours"), _fastest(row, "nvidia")
+        return {"workload": row["title"], "gpudio": f"not run: {row['skipped']}"}
+    ours = _fastest(row, "ours")
     cells = {"workload": row["title"], "gpudio": _speed(row, ours), "route": routes(ours)}
     for label, result in row["results"].items():
         if result["kind"] == "forced":
             cells[f"forced `{label}`"] = _speed(row, result)
     if row["group"] == "main":
         cells["NVIDIA, defaults"] = _speed(row, row["results"].get("nvidia", {}))
-    cells["NVIDIA, best"] = _speed(row, nvidia)
-    cells["ceiling"] = _speed(row, _fastest(row, "link", "disk"))
-    if row["group"] == "main" and "speed" in ours and "speed" in nvidia:
-        if not row["latency"]:
-            cells["CPU s/GB"] = " / ".join(figure(one["cpu_per_gb"]) for one in (ours, nvidia))
-        cells["p99 of a call"] = " / ".join(duration(one["p99_us"]) for one in (ours, nvidia))
+    cells |= {
+        "NVIDIA, best": _speed(row, _fastest(row, "nvidia")),
+        "ratio to defaults": _ratio(row, "nvidia", key="versus_defaults"),
+        "ratio to best": _ratio(row, "nvidia"),
+        "ceiling": _speed(row, _fastest(row, "link", "disk")),
+        "ratio to ceiling": _ratio(row, "link", "disk"),
+        "ratio to best forced": _ratio(row, "forced"),
+        "ratio to the main table": _ratio(row, "row"),
+        "pinned memory": _mebibytes(ours, "pinned_bytes"),
+    }
     if row["group"] == "scale" and "heap_bytes" in ours:
         cells["process heap"] = f"{ours['heap_bytes'] / MIB:.0f} MiB"
-    return cells | {"targets": _verdicts(row)}
+    return cells
 
 
-def _table(rows: list[Json]) -> str:
-    cells = [_cells(row) for row in rows]
+def _cost_cells(row: Json) -> Cells:
+    """The row's CPU time and latency; empty unless both libraries have samples."""
+    ours, nvidia = _fastest(row, "ours"), _fastest(row, "nvidia")
+    if "speed" not in ours or "speed" not in nvidia:
+        return {}
+    cells = {"workload": row["title"]}
+    if not row["latency"]:
+        cells["CPU s/GB, gpudio"] = figure(ours["cpu_per_gb"])
+        cells["CPU s/GB, NVIDIA's best"] = figure(nvidia["cpu_per_gb"])
+    return cells | {
+        "CPU ratio to defaults": _ratio(row, "nvidia", metric="cpu_per_gb", key="versus_defaults"),
+        "CPU ratio to least": _ratio(row, "nvidia", metric="cpu_per_gb"),
+        "p99 of a call, gpudio": duration(ours["p99_us"]),
+        "p99, NVIDIA's best": duration(nvidia["p99_us"]),
+    }
+
+
+def _table(cells: list[Cells]) -> str:
+    """A column that is empty in every row is left out."""
     order = [name for one in sorted(cells, key=len, reverse=True) for name in one]
     columns = [name for name in dict.fromkeys(order) if any(one.get(name) for one in cells)]
     lines = [columns, ["---"] * len(columns)]
@@ -109,7 +144,9 @@ def figures(report: Json) -> str:
     sections = [KEY, _hardware(report)]
     for group, title in GROUPS.items():
         if rows := [row for row in report["rows"] if row["group"] == group]:
-            sections.append(f"## {title}\n\n{_table(rows)}")
+            sections.append(f"## {title}\n\n{_table([_speed_cells(row) for row in rows])}")
+        if group == "main" and (costs := list(filter(None, map(_cost_cells, rows)))):
+            sections.append(f"{COSTS}\n{_table(costs)}")
     ran = {row["group"] for row in report["rows"]}
     if missing := [f"`{group}`" for group in GROUPS if group not in ran]:
         sections.append(f"These groups of rows were not run: {', '.join(missing)}.\n")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from contenders import Process
 from machine import BUILD, CHECKOUT
+from wording import figure
 from workers import Worker, WorkerError
 from workloads import KIB, MIB, Job
 
@@ -75,5 +77,9 @@ def test_from_samples_to_the_docs(tmp_path):
     assert tool("publish.py", results, f"--docs={tmp_path}").returncode == 0
     page = (tmp_path / "performance.md").read_text()
     assert "divided by 256" in page
-    assert page.count("| one cached 2 GiB read |") == 2
+    speed, costs, pinned = (line for line in page.splitlines() if f"| {read['title']} |" in line)
+    assert f"| {figure(ratio)}× |" in speed
+    assert f"| {figure(read['results']['gpudio']['cpu_per_gb'])} |" in costs
+    assert pinned.endswith(" MiB |")
+    assert not re.search("goal|target|missed", page)
     assert read["title"] in ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()

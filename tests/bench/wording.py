@@ -1,4 +1,4 @@
-"""Figures and verdicts in words, for the terminal and the docs alike."""
+"""Figures in words, for the terminal and the docs. Only the terminal shows the goals."""
 
 from results import Json
 from workloads import MIB
