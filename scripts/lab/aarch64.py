@@ -18,14 +18,14 @@ GUEST_PACKAGES = """
 base-files bash dash coreutils findutils grep sed mount util-linux libc-bin make gcc g++ libc6-dev
 python3 python3-pytest
 """.split()
-# What the stock kernel needs for the guest's disks and the tests' mounts.
+# The stock kernel needs these modules for the guest's disks and the tests' mounts.
 MODULES = """
 virtio_mmio virtio_blk crc32c_generic crc16 mbcache jbd2 ext4 overlay
 """.split()
 
 
 def cross_root() -> Path:
-    """An x86-64 root with compilers for aarch64, and QEMU."""
+    """Returns an x86-64 Debian root that holds QEMU and the compilers for aarch64."""
 
     def build(stage: Stage) -> None:
         root.bootstrap(stage, CROSS_PACKAGES, "amd64,arm64")
@@ -39,13 +39,16 @@ def cross(command: Command, cwd: Path) -> Command:
 
 
 def root_image() -> Path:
-    """An arm64 root. Its packages are only unpacked, since the host cannot run their scripts."""
+    """Returns the image of the guest's arm64 root.
+
+    Its packages are only unpacked, since the host cannot run their installation scripts.
+    """
 
     def build(stage: Stage) -> None:
         root.bootstrap(stage, GUEST_PACKAGES, "arm64", variant="extract")
         tree = stage.path / "tree"
         stage.run(as_root(["ln", "-s", "gcc", tree / "usr/bin/cc"]))
-        # Compiling pytest and the standard library would slow each emulated boot.
+        # Python's bytecode is compiled here, since compiling it would slow each emulated boot.
         libraries = [*tree.glob("usr/lib/python3*")]
         python = root.program("usr/bin/python3", cross_root())
         stage.run(as_root([*python, "-I", "-m", "compileall", "-q", "-s", tree, "-p/", *libraries]))
@@ -57,7 +60,7 @@ def root_image() -> Path:
 
 
 def stock_kernel() -> Path:
-    """The folder of Debian's kernel with 16 KiB pages, `vmlinuz`, and an `initramfs` for it."""
+    """Returns a folder with Debian's kernel for 16 KiB pages, as `vmlinuz`, and its `initramfs`."""
     init = HERE / "aarch64-initramfs"
 
     def build(stage: Stage) -> None:
@@ -72,7 +75,7 @@ def stock_kernel() -> Path:
         shutil.copy(init, initramfs / "init")
         shutil.copy(files / "usr/bin/busybox", initramfs / "bin")
         for index, name in enumerate(MODULES):
-            # One that is built in has no file.
+            # A module that is built into the kernel has no file, so this loop skips it.
             for module in files.glob(f"usr/lib/modules/**/{name}.ko.xz"):
                 (initramfs / f"modules/{index}.ko").write_bytes(
                     lzma.decompress(module.read_bytes())
@@ -86,7 +89,7 @@ def stock_kernel() -> Path:
 
 
 def kernel_image() -> Path:
-    """A small kernel with 64 KiB pages, which none of Debian's has."""
+    """Builds a small kernel with 64 KiB pages, since Debian ships none, and returns its image."""
     source, config = kernel.source("newest"), HERE / "aarch64.config"
 
     def build(stage: Stage) -> None:
@@ -105,7 +108,7 @@ def kernel_image() -> Path:
 
 
 def wheels(requirements: Path) -> Path:
-    """A folder in which the requirements are installed for the guest's Python."""
+    """Returns a folder in which the requirements are installed for the guest's Python."""
 
     def build(stage: Stage) -> None:
         venv: Command = [CHECKOUT / "scripts/venv", "tools", CHECKOUT / "scripts/requirements.txt"]

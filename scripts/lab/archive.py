@@ -13,6 +13,12 @@ BACKPORTS = f"{root.SUITE}-backports"
 
 @dataclass(frozen=True)
 class Offer:
+    """One kernel that a Debian suite offers.
+
+    `series` is its major and minor version, `release` is what `uname -r` prints, and `version` is
+    the version of its packages.
+    """
+
     series: str
     release: str
     version: str
@@ -32,7 +38,7 @@ class Offer:
 
     @property
     def build_inputs(self) -> list[str]:
-        """The packages that a build tree needs as well: Rust's metadata is made from source."""
+        """The further packages for building modules. Rust's crate metadata needs the source."""
         if self.has_rust:
             return [f"linux-source-{self.series}"]
         abi = self.release.removesuffix("-amd64")
@@ -44,7 +50,7 @@ class Offer:
 
 
 class Archive:
-    """The host's apt, with its proxy settings, but with a source list and state of its own."""
+    """Runs the host's apt on one suite, with the host's proxy but its own sources and state."""
 
     def __init__(self, stage: Stage, suite: str, architecture: str = "amd64") -> None:
         self._stage = stage
@@ -67,7 +73,7 @@ class Archive:
         stage.run(["apt-get", *self._options, "--error-on=any", "update"])
 
     def offers(self) -> list[Offer]:
-        """Each series' newest kernel that has all its packages; newest first."""
+        """Returns the newest kernel of each series that has all its packages, newest first."""
         query = ["apt-cache", *self._options]
         names = subprocess.check_output([*query, "pkgnames", "linux-"], text=True).split()
         table = subprocess.check_output([*query, "madison", *names], text=True)
@@ -83,7 +89,7 @@ class Archive:
         return list({offer.series: offer for offer in found}.values())[::-1]
 
     def dependency(self, metapackage: str) -> str:
-        """The package that a metapackage stands for."""
+        """Returns the package that a metapackage stands for: its first dependency."""
         query = ["apt-cache", *self._options, "depends", metapackage]
         return subprocess.check_output(query, text=True).partition("Depends:")[2].split()[0]
 

@@ -39,7 +39,7 @@ def digest(*parts: str) -> str:
 
 
 def scratch_folder(size: int) -> "tempfile.TemporaryDirectory[str]":
-    """A folder for up to `size` bytes: in memory if they fit, since images are much written."""
+    """Returns a temporary folder for `size` bytes of disk images, in memory if they fit."""
     memory = "/dev/shm"
     fits = os.access(memory, os.W_OK) and shutil.disk_usage(memory).free > size
     return tempfile.TemporaryDirectory(prefix="gpudio-lab-", dir=memory if fits else None)
@@ -67,7 +67,12 @@ class Stage:
 
 
 def cached(name: str, what: str, build: Callable[[Stage], None]) -> Path:
-    """The folder `name`, built by the first caller. It never changes once it is finished."""
+    """Returns the cache's folder `name`, calling `build` first if it does not exist yet.
+
+    `what` describes the folder in messages. A folder is missing, being built under its lock, or
+    finished, and a finished one never changes. Callers may race: one builds, and the others wait.
+    If a build fails or is killed, the next caller starts it afresh.
+    """
     path = CACHE / "lab" / name
     finished = path / ".finished"
     if finished.exists():

@@ -21,6 +21,8 @@ def size(text: str) -> int:
 
 @dataclass
 class Disk:
+    """One emulated drive. `HELP` describes its settings."""
+
     name: str
     size: int = 512 << 20
     sector: int = 512
@@ -53,7 +55,7 @@ class Disk:
         return disk
 
     def backend(self, image: Path) -> str:
-        """The value of QEMU's -drive."""
+        """Returns the value of QEMU's -drive option for this drive."""
         options = ["if=none", f"id={self.name}-drive", "format=raw", "werror=report"]
         # Only the guest loses power, so the host need not flush.
         options.append("cache=unsafe")
@@ -68,5 +70,5 @@ class Disk:
 
 
 def escape(path: Path) -> str:
-    """A path as the value of a QEMU option."""
+    """Returns a path as the value of a QEMU option, in which a comma must be doubled."""
     return str(path).replace(",", ",,")

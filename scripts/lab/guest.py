@@ -1,4 +1,4 @@
-"""What a guest boots from, and watching it run."""
+"""Makes a guest's initramfs, runs the guest, and collects its output and exit status."""
 
 import re
 import selectors
@@ -17,7 +17,8 @@ from .cache import HERE
 from .kernel import Kernel
 from .machine import Machine
 
-# Up to 6.12 ext4 asks for crc32c by name, and there is no modprobe yet.
+# The initramfs loads these modules. crc32c_generic is listed because up to 6.12 ext4 asks for it by
+# name at run time, and the initramfs has no modprobe.
 BOOT_MODULES = """
 virtio_pci virtio_console virtio_blk crc32c_generic ext4 overlay 9pnet_virtio 9p
 """.split()
@@ -29,7 +30,8 @@ nokaslr nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable
 sysrq_always_enabled init_on_alloc=0 memhp_default_state=offline
 """.split()
 
-# With mitigations on, the kernel also warns that the emulated CPU lacks microcode.
+# A console line that matches this fails the run. The warning about hw-vuln is left out: with
+# mitigations on, the kernel always warns that the emulated CPU lacks microcode.
 TROUBLE = re.compile(
     r"WARNING:(?! See \S+/hw-vuln/)|BUG:|kernel BUG|Oops|Kernel panic|UBSAN:"
     r"|rust_kernel: panicked|unreferenced object"
@@ -42,6 +44,7 @@ Settings = Mapping[str, str | Sequence[str]]
 
 
 def initramfs(kernel: Kernel, settings: Settings, environment: Mapping[str, str]) -> bytes:
+    """Returns the guest's initramfs. `init` gets the settings as shell variables."""
     script = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
     for name, value in settings.items():
         text = shlex.quote(value) if isinstance(value, str) else f"({shlex.join(value)})"
@@ -60,7 +63,7 @@ def initramfs(kernel: Kernel, settings: Settings, environment: Mapping[str, str]
 
 
 def _boot_modules(kernel: Kernel) -> list[Path]:
-    """Those of the boot modules that are not built in, each after the ones that it needs."""
+    """Returns the boot modules that are not built in, each after the modules that it needs."""
     folder = kernel.modules / kernel.release
     table = folder / "modules.dep"
     ordered: list[str] = []
@@ -72,6 +75,7 @@ def _boot_modules(kernel: Kernel) -> list[Path]:
 
 
 def _cpio(name: str, kind: int, data: bytes) -> bytes:
+    """Returns one entry of a cpio archive in the "newc" format, which the kernel unpacks."""
     fields = [0, kind | 0o755, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0]
     header = ("070701" + "".join(f"{field:08x}" for field in fields) + name + "\0").encode()
     return header + bytes(-len(header) % 4) + data + bytes(-len(data) % 4)
@@ -112,6 +116,7 @@ def run(machine: Machine, timeout: float | None) -> Outcome:
 def _relay(
     ports: dict[str, socket.socket], qemu: "subprocess.Popen[bytes]", timeout: float | None
 ) -> Outcome:
+    """Copies the guest's output to ours until QEMU ends, and reads the outcome from `control`."""
     outcome = Outcome()
     deadline = time.monotonic() + timeout if timeout else None
     selector = selectors.DefaultSelector()
@@ -123,6 +128,7 @@ def _relay(
             if outcome.timed_out:
                 break
             outcome.timed_out = True
+            # This asks the guest to print its blocked tasks, for which it gets three seconds.
             ports["control"].sendall(b"\n")
             deadline = time.monotonic() + 3
         for key, _ in selector.select(deadline and deadline - time.monotonic()):

@@ -19,7 +19,7 @@ with -portable or -fallbacks after it for that build of the module; also $LAB_KE
 STABLE = {"6.1": "bookworm", "6.12": "trixie"}
 VARIANTS = ["-portable", "-fallbacks"]
 
-# Folders of modules that a guest may want.
+# A guest keeps only the modules in these folders and files of the kernel's package.
 MODULES = """
 arch/x86/crypto arch/x86/lib block crypto lib drivers/block drivers/dax drivers/md drivers/nvme
 drivers/vfio drivers/iommu drivers/virtio drivers/infiniband/core drivers/infiniband/sw
@@ -28,7 +28,7 @@ fs/configfs fs/ext4 fs/fat fs/fuse fs/jbd2 fs/lockd fs/mbcache.ko.xz fs/netfs fs
 fs/nfsd fs/nls fs/overlayfs fs/quota fs/xfs net/9p net/dns_resolver net/sunrpc net/tls
 net/ipv4/udp_tunnel.ko.xz net/ipv6/ip6_udp_tunnel.ko.xz security virt
 """.split()
-# And those that only the older kernels have as modules.
+# The older kernels need these too, which the newer ones have built in or lack.
 OLDER_MODULES = ["drivers/char/virtio_console.ko.xz", "fs/fscache"]
 
 
@@ -45,7 +45,7 @@ class Kernel:
 
 
 def base(name: str) -> str:
-    """The kernel's own name, without the suffix that picks a build of the module."""
+    """Returns the kernel's own name, without the suffix that picks a build of the module."""
     return next((name.removesuffix(end) for end in VARIANTS if name.endswith(end)), name)
 
 
@@ -55,6 +55,7 @@ def is_portable(name: str) -> bool:
 
 
 def bootable(name: str) -> Kernel:
+    """Returns the named kernel, ready to boot. The first call downloads or builds it."""
     if base(name) == "debug":
         build = _debug_build()
         release = (build / "include/config/kernel.release").read_text().strip()
@@ -67,7 +68,10 @@ def bootable(name: str) -> Kernel:
 
 
 def build_tree(name: str) -> Path:
-    """A KDIR. For a kernel with Rust, it has the metadata that Debian's headers lack."""
+    """Returns the tree to build modules against, as $KDIR.
+
+    For a kernel with Rust, the tree has the crate metadata that Debian's headers lack.
+    """
     if base(name) == "debug":
         return _debug_build()
     offer = _offer(name)
@@ -84,13 +88,13 @@ def build_tree(name: str) -> Path:
 
 
 def make_variables(name: str) -> list[str]:
-    """What every make in the kernel's build tree needs."""
+    """Returns the variables that every make in the kernel's build tree needs."""
     # Rust with KASAN takes clang, and 6.1's headers ask for a gcc that the root lacks.
     return {"debug": ["CC=clang-19"], "6.1": ["CC=gcc"]}.get(base(name), [])
 
 
 def module_variables(name: str) -> list[str]:
-    """The environment that picks the module's build, so that neither stands in for the other."""
+    """Returns the environment that forces one build of the module, so that no other is tested."""
     build = "portable" if is_portable(name) else "kernel-crate"
     return [f"GPUDIO_BUILD={build}", *["GPUDIO_FALLBACKS=y"] * name.endswith("-fallbacks")]
 
@@ -106,7 +110,7 @@ def source(name: str) -> Path:
 
 
 def _toolchain() -> str:
-    """Changes when rustc does: it reads no other version's metadata."""
+    """Returns a cache key that changes with rustc, which reads no other version's metadata."""
     return digest(*sorted(path.name for path in (root.tree() / root.LIBRARIES).glob("librustc_*")))
 
 
@@ -151,7 +155,7 @@ def _package(offer: Offer, name: str) -> Path:
 
 
 def _headers(offer: Offer) -> Path:
-    """Debian's own headers, made to work from the cache."""
+    """Returns Debian's headers for the kernel, with their paths changed to point at the cache."""
     tree = f"usr/src/linux-headers-{offer.release}"
 
     def build(stage: Stage) -> None:
@@ -164,14 +168,20 @@ def _headers(offer: Offer) -> Path:
 
 
 def _payload(bzimage: Path) -> bytes:
-    """The compressed kernel, which the x86 boot header locates, less the size that follows it."""
+    """Returns the compressed kernel inside a bzImage, which the x86 boot header locates.
+
+    The payload's last four bytes, the uncompressed size, are left out.
+    """
     data = bzimage.read_bytes()
     offset, length = struct.unpack_from("<II", data, 0x248)
     return data[(data[0x1F1] + 1) * 512 + offset :][: length - 4]
 
 
 def _unpacked(offer: Offer) -> Path:
-    """The stock kernel and modules, uncompressed and without BTF, to boot seconds sooner."""
+    """Returns a folder with the kernel and its modules, uncompressed and without BTF.
+
+    A guest boots seconds sooner from these than from Debian's own files.
+    """
     kept = MODULES if offer.has_rust else MODULES + OLDER_MODULES
 
     def build(stage: Stage) -> None:

@@ -5,13 +5,16 @@ from pathlib import Path
 
 from .disk import Disk, escape
 
-# Linux lets peers talk across a host bridge on AMD Zen, and on no bridge that QEMU emulates.
+# Linux allows peer-to-peer DMA across any host bridge on AMD Zen. On Intel it allows only listed
+# bridges, and QEMU emulates none of them. So the CPU model decides whether peers can be reached.
 ZEN = "EPYC"
 HASWELL = "Haswell-noTSX"
 
 
 @dataclass(frozen=True)
 class Topology:
+    """A CPU model, whether the devices share a PCIe switch, and whether the IOMMU translates."""
+
     cpu: str
     switch: bool
     translating: bool
@@ -49,6 +52,7 @@ class Machine:
         self.add("-device", description)
 
     def gpu(self, index: int, memory: Path, size: int) -> None:
+        """Adds an emulated GPU: a shared-memory device whose BAR is the file `memory`."""
         backend = f"id=bar{index},mem-path={escape(memory)},size={size},share=on"
         self.add("-object", f"memory-backend-file,{backend}")
         self.device(f"ivshmem-plain,id=gpu{index},memdev=bar{index},bus={self._port(far=False)}")
@@ -76,6 +80,7 @@ class Machine:
         self.add("-virtfs", f"local,{options}")
 
     def _port(self, far: bool) -> str:
+        """Adds a PCIe port and returns its ID. It is on the switch, if any, unless `far`."""
         self._ports += 1
         number = self._ports
         place = f"id=port{number},chassis={number}"

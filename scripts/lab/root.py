@@ -20,6 +20,8 @@ LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
 def tree() -> Path:
+    """Returns the folder that holds the root. The first call installs Debian in it."""
+
     def build(stage: Stage) -> None:
         bootstrap(stage, PACKAGES, "amd64")
 
@@ -27,7 +29,7 @@ def tree() -> Path:
 
 
 def image() -> Path:
-    """The root as an ext4 image: programs start much faster from it than over 9p."""
+    """Returns the root as an ext4 image, from which programs start much faster than over 9p."""
 
     def build(stage: Stage) -> None:
         pack(stage, tree())
@@ -44,7 +46,10 @@ def pack(stage: Stage, folder: Path) -> None:
 
 
 def program(path: str, top: Path | None = None) -> list[str]:
-    """A command that runs a program of the root, or of `top`, on the host, with no privilege."""
+    """Returns the command line that runs one of the root's programs on the host, unprivileged.
+
+    It uses the root's own loader and libraries in place of a chroot. `top` names another root.
+    """
     top = top or tree()
     libraries = top / LIBRARIES
     loader = libraries / "ld-linux-x86-64.so.2"
@@ -54,7 +59,10 @@ def program(path: str, top: Path | None = None) -> list[str]:
 def inside(
     command: Command, cwd: Path, shares: Sequence[Path] = (), top: Path | None = None
 ) -> Command:
-    """A command that runs in the root, or in `top`, as the caller, with the checkout and cache."""
+    """Returns the command line that runs `command` in a chroot of the root, as the calling user.
+
+    The checkout, the cache, `cwd` and `shares` are at their own paths. `top` names another root.
+    """
     folders = sorted({CHECKOUT, CACHE, cwd, *shares})
     user = f"{os.getuid()}:{os.getgid()}"
     return as_root(

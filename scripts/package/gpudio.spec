@@ -4,9 +4,9 @@
 %global __os_install_post %{nil}
 %global debug_package %{nil}
 %global _build_id_links none
-# The library is off the search path, so it must not pass for NVIDIA's with a package that needs that.
+# The library is off the search path, so it must not satisfy a package that requires NVIDIA's.
 %global __provides_exclude ^libcufile
-# gdscheck.py is optional, and DKMS runs the module's scripts.
+# These scripts add no requirements: gdscheck.py is optional, and DKMS runs the module's scripts.
 %global __requires_exclude_from ^/usr/(src/|lib/gpudio/bin/)
 
 Name: gpudio
@@ -53,7 +53,8 @@ if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
     systemctl stop gpudio-watch.service || :
 fi
 
-# After the old version's removal, which may have the same version number.
+# This runs after the old package's removal, which would otherwise remove a module of the same
+# version number.
 %posttrans dkms
 dkms add -m gpudio -v %{version} || :
 dkms install -m gpudio -v %{version} ||

@@ -105,7 +105,7 @@ def test_planners_that_hand_over_temporaries(tmp_path, device):
 
 @pytest.mark.parametrize("hook", ["resolve", "transform"])
 def test_planners_that_reuse_a_buffer(tmp_path, device, monkeypatch, hook):
-    monkeypatch.setattr(_writer, "_WRITTEN_ALONE_FROM", 1000)
+    monkeypatch.setattr(_writer, "_MIN_UNCOPIED_BYTES", 1000)
     buffer = torch.empty(2000, device=device)
     saver, loader = dcp.DefaultSavePlanner(), dcp.DefaultLoadPlanner()
 
@@ -221,7 +221,7 @@ def test_switching_collectives_on_and_off(tmp_path, first):
 
 def test_an_archive_beyond_4_gib(tmp_path):
     shape = torch.Size([5, 1 << 28])
-    head, tail = _archive.envelope(torch.float32, shape)
+    head, tail = _archive.header_and_trailer(torch.float32, shape)
     with open(tmp_path / "sparse", "wb+") as file:
         file.write(head)
         file.seek(4 * shape.numel(), os.SEEK_CUR)

@@ -10,7 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from gpudio.torch import _draft, _markers, _writer, checkpoint, load_file, save_file, save_sharded
+from gpudio.torch import (
+    _atomic_file,
+    _markers,
+    _writer,
+    checkpoint,
+    load_file,
+    save_file,
+    save_sharded,
+)
 from savers import SAVERS, SUCCESSIONS, assert_only, state
 from support import SYSTEM_CALLS, in_child, make_fail, needs_call_numbers, python
 from tensors import assert_same
@@ -141,7 +149,7 @@ def test_a_file_system_that_neither_removes_nor_renames_fails_every_save(tmp_pat
 
     def child():
         signal.alarm(60)
-        _markers._LOCK_PATIENCE_SECONDS = 0.5
+        _markers._LOCK_TIMEOUT_SECONDS = 0.5
         os.unlink = os.rename = os.replace = refuse
         for step in (2, 3):
             with pytest.raises((PermissionError, dcp.CheckpointException)):
@@ -180,13 +188,13 @@ def test_a_file_system_that_only_appends_and_never_renames_over(
 @every_saver
 def test_an_error_at_close_fails_the_save(tmp_path, saver):
     def child():
-        close = _draft.Draft.close
+        close = _atomic_file.AtomicFile.close
 
-        def refused(draft, **options):
-            make_fail(["close"], errno.EDQUOT, draft.file.fileno())
-            close(draft, **options)
+        def refused(output, **options):
+            make_fail(["close"], errno.EDQUOT, output.file.fileno())
+            close(output, **options)
 
-        _draft.Draft.close = refused
+        _atomic_file.AtomicFile.close = refused
         with pytest.raises((OSError, dcp.CheckpointException), match="quota"):
             saver.save(tmp_path, 2)
 

@@ -12,7 +12,15 @@ import pytest
 import safetensors
 import safetensors.torch as reference
 import torch
-from gpudio.torch import FormatError, Shard, _draft, _reader, load_file, save_file, save_sharded
+from gpudio.torch import (
+    FormatError,
+    Shard,
+    _atomic_file,
+    _reader,
+    load_file,
+    save_file,
+    save_sharded,
+)
 from support import Moved, in_child, small_disk
 from tensors import assert_same, random, total
 
@@ -117,7 +125,7 @@ def test_a_rank_reads_only_its_rows_and_its_long_runs(tmp_path, device):
 
 def test_random_slices_through_little_scratch_memory(tmp_path, device, monkeypatch):
     monkeypatch.setattr(_reader, "_SCRATCH_BYTES", 1024)
-    monkeypatch.setattr(_reader, "_SKIPPED_GAP", 600)
+    monkeypatch.setattr(_reader, "_MIN_SKIPPED_GAP", 600)
     dice = Random(1)
     tensors, slices = {}, {}
     for name in map(str, range(100)):
@@ -308,7 +316,7 @@ SAVES = {
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
 def test_a_full_disk_leaves_the_old_model(tmp_path, device, monkeypatch, save, nameless):
     if not nameless:
-        monkeypatch.setattr(_draft, "_open_nameless", lambda *_: None)
+        monkeypatch.setattr(_atomic_file, "_open_tmpfile", lambda *_: None)
     with small_disk(tmp_path, 16 << 20):
         save(model(), tmp_path)
         before = sorted(os.listdir(tmp_path))

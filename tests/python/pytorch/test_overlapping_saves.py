@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed.checkpoint as dcp
-from gpudio.torch import _draft, _markers, _transaction, checkpoint, load_file, save_sharded
+from gpudio.torch import _atomic_file, _markers, _transaction, checkpoint, load_file, save_sharded
 from savers import SAVERS, SUCCESSIONS, assert_only, state, step_of
 from support import exit_code, fork, in_child
 
@@ -34,7 +34,7 @@ class Paused:
         def save():
             threading.current_thread().pause = self._pause
             if system:
-                _markers.this_system = lambda: system
+                _markers.system_id = lambda: system
             saver.save(folder, step)
 
         if kind == "process":
@@ -59,14 +59,14 @@ class Paused:
 
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
-    close = _draft.Draft.close
+    close = _atomic_file.AtomicFile.close
 
-    def pausing(draft, **options):
-        close(draft, **options)
-        if draft.path.name.endswith(("metadata", ".json")):
+    def pausing(output, **options):
+        close(output, **options)
+        if output.path.name.endswith(("metadata", ".json")):
             getattr(threading.current_thread(), "pause", lambda: None)()
 
-    monkeypatch.setattr(_draft.Draft, "close", pausing)
+    monkeypatch.setattr(_atomic_file.AtomicFile, "close", pausing)
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
@@ -244,7 +244,7 @@ def test_a_kill_at_any_step_leaves_one_whole_save_and_hinders_no_other(
 ):
     old, new = (SAVERS[name] for name in names)
     if not nameless:
-        monkeypatch.setattr(_draft, "_open_nameless", lambda *_: None)
+        monkeypatch.setattr(_atomic_file, "_open_tmpfile", lambda *_: None)
     outcomes = []
 
     def child():
@@ -270,7 +270,7 @@ def test_a_kill_at_any_step_leaves_one_whole_save_and_hinders_no_other(
         status = in_child(child)
         assert status in (0, -signal.SIGKILL)
         outcomes.append(new.load(folder))
-        _draft._drafts_at_first_visit.cache_clear()  # The next save is as by a restarted job.
+        _atomic_file._cached_temp_files.cache_clear()  # The next save is as by a restarted job.
         new.save(folder, 3)
         assert_only(new, folder, 3)
     assert outcomes == sorted(outcomes) and set(outcomes) == {1, 2}
@@ -306,11 +306,11 @@ def test_another_machines_save_is_spared_until_its_heartbeat_stops(tmp_path, nam
     assert_only(saver, tmp_path, 3)
 
 
-def test_another_machines_draft_goes_once_its_heartbeat_has_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(_draft, "_open_nameless", lambda *_: None)
-    draft = _markers.Marker(tmp_path, _markers.WHOLE_FOLDER, "1", "abc", 1, "tmp").create()
+def test_another_machines_temp_file_goes_once_its_heartbeat_has_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(_atomic_file, "_open_tmpfile", lambda *_: None)
+    temp_file = _markers.Marker(tmp_path, _markers.WHOLE_FOLDER, "1", "abc", 1, "tmp").create()
     SAVERS["file"].save(tmp_path, 1)
-    assert draft.path.exists()
+    assert temp_file.path.exists()
     age_markers(tmp_path)
     SAVERS["file"].save(tmp_path, 2)
     assert_only(SAVERS["file"], tmp_path, 2)
@@ -330,7 +330,7 @@ def test_a_long_save_keeps_its_markers_fresh(tmp_path, monkeypatch):
 
 
 def test_the_lock_of_a_machine_that_died_is_broken(tmp_path, monkeypatch):
-    monkeypatch.setattr(_markers, "_LOCK_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(_markers, "_LOCK_TIMEOUT_SECONDS", 0.1)
     _markers.Marker(tmp_path, _markers.WHOLE_FOLDER, "1", "abc", 1, "lock").create()
     SAVERS["collective"].save(tmp_path, 1)
     assert_only(SAVERS["collective"], tmp_path, 1)

@@ -1,8 +1,9 @@
-"""The wheel's build backend: maturin's, plus the `gpudio` command and `libcufile.so.0`.
+"""The PEP 517 build backend: it wraps maturin's, and adds the command and `libcufile.so.0`.
 
-With the setting `manylinux=2.28`, everything is linked by zig against that glibc.
-Without it, the wheel is for the machine that builds it.
-To cross-compile, set `CARGO_BUILD_TARGET`, and `CC` to a compiler for that target.
+With the config setting `manylinux=2.28`, zig links everything against that version of glibc.
+Without it, the wheel suits only systems like the one that builds it.
+
+To cross-compile, set `CARGO_BUILD_TARGET`, and set `CC` to a compiler for that target.
 """
 
 import json
@@ -16,17 +17,20 @@ from typing import Any
 
 import maturin
 
+# maturin packs this folder into the wheel: pyproject.toml names it as `data`.
 _DATA = Path("build/wheel-data")
 _Settings = dict[str, Any] | None
 
 
 def get_requires_for_build_wheel(config_settings: _Settings = None) -> list[str]:
+    """Returns the extra build requirements. Only a manylinux wheel has any."""
     return ["cargo-zigbuild", "ziglang"] if _glibc(config_settings) else []
 
 
 def build_wheel(
     wheel_directory: str, config_settings: _Settings = None, metadata_directory: str | None = None
 ) -> str:
+    """Builds the wheel in `wheel_directory`, and returns its file name."""
     if shutil.which("cargo") is None:
         raise SystemExit("Building gpudio needs Rust 1.85 or later, with cargo on PATH.")
     glibc = _glibc(config_settings)
@@ -39,7 +43,10 @@ def build_wheel(
 
 
 def build_sdist(sdist_directory: str, config_settings: _Settings = None) -> str:
-    """Packs the committed tree: maturin would leave out the command and the library."""
+    """Packs the last commit as a source archive, and returns its file name.
+
+    maturin's own archive would lack the sources of the command and the library.
+    """
     packages = json.loads(_output("cargo", "metadata", "--no-deps", "--format-version=1"))
     version = next(p["version"] for p in packages["packages"] if p["name"] == "gpudio-python")
     stem = f"gpudio-{version}"
@@ -51,6 +58,7 @@ def build_sdist(sdist_directory: str, config_settings: _Settings = None) -> str:
 
 
 def _glibc(settings: _Settings) -> str | None:
+    """Returns the glibc version that the `manylinux` setting asks for, if any."""
     return (settings or {}).get("manylinux")
 
 
@@ -71,15 +79,16 @@ def _build_programs(glibc: str | None) -> dict[str, Path]:
 
 
 def _stage(built: dict[str, Path]) -> None:
-    """Lays out what becomes PREFIX/bin and PREFIX/lib/gpudio."""
+    """Lays out the files that pip installs in PREFIX/bin and PREFIX/lib/gpudio."""
     shutil.rmtree(_DATA, ignore_errors=True)
     scripts, libraries = _DATA / "scripts", _DATA / "data/lib/gpudio"
     scripts.mkdir(parents=True)
     libraries.mkdir(parents=True)
     shutil.copy(built["gpudio"], scripts)
     library = shutil.copy(built["libcufile.so"], libraries / "libcufile.so.0")
-    # Some clients open libcufile.so. A wheel holds no links, and a copy would be a second
-    # instance. An empty library that depends on the real one resolves to the same symbols.
+    # Some clients open the name libcufile.so. A wheel cannot hold a symbolic link, and a copy would
+    # load as a second instance. So that name is an empty library that depends on the real one,
+    # through which the same symbols resolve.
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-shared", "-nostdlib", "-Wl,--no-as-needed", "-Wl,-rpath,$ORIGIN"]
     _output(*compiler, *flags, "-o", str(libraries / "libcufile.so"), str(library))

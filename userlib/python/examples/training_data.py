@@ -25,9 +25,13 @@ def shuffled_batches(
     seed: int = 0,
     prefetch: int = 2,
 ) -> Iterator[torch.Tensor]:
-    """Yields each sample once, in batches of shape (samples, sample_bytes).
+    """Yields each sample once, in uint8 batches of shape (samples, sample_bytes).
 
-    A batch is valid until the next one is asked for: its buffer is then filled again.
+    The batches live in a ring of buffers on `device`, and `prefetch` of them are read ahead. A
+    batch is valid only until the next one is asked for, because its buffer is then filled again.
+
+    Raises ValueError if the file does not hold a whole number of samples, and EOFError if it
+    shrinks meanwhile.
     """
     count, rest = divmod(os.path.getsize(path), sample_bytes)
     if rest:
@@ -47,7 +51,8 @@ def shuffled_batches(
     with gpudio.Registration(ring), gpudio.File(path) as file:
         for step, samples in enumerate(order.split(batch_size)):
             batch = ring[step % len(ring), : len(samples)]
-            # Returns at once. The reads start when the kernels that use this buffer have ended.
+            # read_batch returns at once. Its reads start when the kernels that still use this
+            # buffer have ended.
             pending.append((batch, file.read_batch(batch, samples * sample_bytes, sample_bytes)))
             if len(pending) > prefetch:
                 yield oldest()
@@ -70,7 +75,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    # A stand-in for a real model: it learns to predict each sample's first byte.
+    # This layer stands in for a real model. It learns to predict each sample's first byte.
     model = torch.nn.Linear(args.sample_bytes, 1, device=device)
     for epoch in range(args.epochs):
         start, seen, loss = time.perf_counter(), 0, torch.zeros(())

@@ -13,17 +13,20 @@ use crate::file::{File, Handle};
 use crate::memory::Fence;
 use crate::tickets::Tickets;
 
-/// A file, an offset in it, a buffer's address, an offset in that, and a size.
+/// One request from Python: the file, the offset in the file, the buffer's address, the offset in
+/// the buffer, and the size.
 type Entry = (Py<File>, u64, u64, u64, u64);
 
+/// The outcomes of a batch's requests so far.
 struct State {
+    /// The number of requests that have not ended.
     left: usize,
     counts: Vec<u64>,
-    /// The first request that failed.
+    /// The index and the error of the failed request with the lowest index.
     failure: Option<(usize, gpudio::Error)>,
 }
 
-/// What the engine's threads share with the waiters.
+/// The part of a batch that the engine's threads share with the threads that wait for it.
 struct Progress {
     state: Mutex<State>,
     finished: Condvar,
@@ -35,7 +38,8 @@ impl Progress {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records the outcome of request `index`, which settles `settled` requests.
+    /// Records the outcome of request `index`, and counts `settled` requests as ended. That is more
+    /// than one only when the fence has failed, so that no request was submitted.
     fn record(&self, index: usize, outcome: gpudio::Result<u64>, settled: usize) {
         let mut state = self.lock();
         match outcome {
@@ -50,10 +54,11 @@ impl Progress {
         }
     }
 
+    /// Wakes the waiters, and posts the batch's ticket.
     fn announce(&self) {
         self.finished.notify_all();
         if let Some((sender, number)) = &self.ticket {
-            // Nobody listens once the interpreter has ended.
+            // The send fails only if the queue has been dropped, and then nobody waits for it.
             let _ = sender.send(*number);
         }
     }
@@ -65,6 +70,7 @@ impl Progress {
         state.unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Blocks until the fence `after` has passed, and then submits the requests.
     fn start(self: Arc<Self>, engine: &Engine, requests: Vec<Request>, after: Option<&Fence>) {
         if let Some(Err(error)) = after.map(|fence| fence.0.synchronize()) {
             return self.record(0, Err(error.into()), requests.len());
@@ -75,27 +81,42 @@ impl Progress {
     }
 }
 
-/// What must outlive a batch's requests.
+/// The buffers and descriptors that must outlive a batch's requests.
 struct Held {
     _memory: Py<PyAny>,
     _handles: Vec<Arc<Handle>>,
 }
 
-/// Requests in flight. Dropping it waits for them, so their memory always outlives them.
+/// A set of requests in flight. Dropping it waits for them, so their memory always outlives them.
+///
+/// A batch passes through these states:
+///
+/// - Fenced: a thread of its own waits for the buffer's GPU work. Without a fence this is skipped.
+/// - Submitted: the engine runs the requests, which end in any order.
+/// - Ended: the waiters are woken, and the ticket is posted.
+/// - Released: a `wait` has let go of the buffers and descriptors.
+///
+/// These races are allowed:
+///
+/// - The batch may end, and post its ticket, before its constructor has returned.
+/// - Any number of threads may wait, and each gets the same outcome.
+/// - A file may be closed meanwhile. Its descriptor stays open until the batch is released.
+/// - In a forked child, `wait` raises and dropping does not wait.
 #[pyclass(frozen, module = "gpudio._native")]
 pub struct Batch {
     progress: Arc<Progress>,
     files: Vec<Py<File>>,
-    /// A forked child inherits the batch, but not the threads that would finish it.
+    /// The ID of the process that started the batch. A forked child inherits the batch, but not the
+    /// threads that would finish it.
     process: u32,
-    /// The batch holds these until a wait has seen its end.
+    /// The buffers and descriptors, until a `wait` has seen the batch end.
     held: Mutex<Option<Held>>,
 }
 
 #[pymethods]
 impl Batch {
-    /// Starts the requests once `after` has passed, and posts `ticket` when all have ended.
-    /// `keep` must own their memory.
+    /// Starts the requests once `after` has passed, and posts `ticket` when all have ended. `keep`
+    /// must own the memory that the requests read or write.
     #[new]
     #[pyo3(signature = (write, entries, keep, after = None, ticket = None))]
     fn new(
@@ -140,7 +161,8 @@ impl Batch {
         })
     }
 
-    /// Waits for all requests. Gives their byte counts, or raises the first one's failure.
+    /// Waits for all requests. Returns their byte counts, or raises the error of the failed request
+    /// with the lowest index.
     fn wait(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
         if self.process != std::process::id() {
             return Err(exception("this I/O was started by the parent process"));
@@ -176,7 +198,7 @@ impl Drop for Batch {
     }
 }
 
-/// The engine's request for an entry, and the handle that must be held until it has ended.
+/// Returns the engine's request for an entry, and the handle to hold until the request has ended.
 fn request(write: bool, entry: &Entry) -> PyResult<(Request, Arc<Handle>)> {
     let &(ref file, offset, base, start, len) = entry;
     let handle = file.get().handle()?;
@@ -186,7 +208,8 @@ fn request(write: bool, entry: &Entry) -> PyResult<(Request, Arc<Handle>)> {
     Ok((request, handle))
 }
 
-/// Runs one request on the calling thread, which spares a small one two wake-ups.
+/// Runs one request from the calling thread, and returns its byte count. For a small request this
+/// saves the two thread wake-ups of a batch.
 #[pyfunction]
 pub fn run(py: Python<'_>, write: bool, entry: Entry, after: Option<Py<Fence>>) -> PyResult<u64> {
     let engine = engine()?;

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::error::exception;
 
-/// The engine, with the settings as they were at its first use.
+/// Returns the process's engine, which reads the settings once, at its first use.
 pub fn engine() -> PyResult<&'static Engine> {
     static ENGINE: OnceLock<Engine> = OnceLock::new();
     if let Some(engine) = ENGINE.get() {
@@ -32,6 +32,7 @@ pub fn stats() -> PyResult<String> {
     serde_json::to_string(&engine()?.stats()).map_err(exception)
 }
 
+/// Registers a buffer with the engine. The caller keeps it allocated until `deregister`.
 #[pyfunction]
 pub fn register(py: Python<'_>, address: u64, size: u64) -> PyResult<()> {
     let engine = engine()?;
@@ -39,6 +40,7 @@ pub fn register(py: Python<'_>, address: u64, size: u64) -> PyResult<()> {
     registered.map(drop).map_err(exception)
 }
 
+/// Ends the registration that starts at `address`.
 #[pyfunction]
 pub fn deregister(py: Python<'_>, address: u64) -> PyResult<()> {
     let engine = engine()?;

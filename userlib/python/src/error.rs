@@ -17,7 +17,8 @@ pub fn exception(error: impl ToString) -> PyErr {
     Error::new_err(error.to_string())
 }
 
-/// The exception for an error of the file at `path`: an `OSError` wherever there is an `errno`.
+/// Returns the exception for an error of the file at `path`: `OSError` for an I/O error, with its
+/// `errno` if it has one, and `gpudio.Error` for any other.
 pub fn file_exception(error: &gpudio::Error, path: &Path) -> PyErr {
     let text = error.to_string();
     match error {

@@ -12,7 +12,8 @@ use pyo3::prelude::*;
 use crate::engine::{direction, engine};
 use crate::error::{exception, file_exception};
 
-/// A descriptor, and the engine's view of it. A request holds one until it has ended.
+/// A descriptor, and the engine's file that borrows it. Each request holds the handle until it
+/// ends.
 pub struct Handle {
     // The engine's file is declared first, so that it is dropped before the descriptor.
     pub file: gpudio::File,
@@ -20,7 +21,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Lets go of the handle. Its last holder closes the descriptor.
+    /// Drops this reference. The last holder closes the descriptor, and gets the error of `close`.
     pub fn release(self: Arc<Self>) -> io::Result<()> {
         Arc::into_inner(self).map_or(Ok(()), |Handle { file, fd }| {
             drop(file);
@@ -40,6 +41,9 @@ fn close(fd: OwnedFd) -> io::Result<()> {
 }
 
 /// An open file. Without `close`, it closes once the last reference and request have gone.
+///
+/// A file is open while `handle` is `Some`, and closed after that. `close` may race with requests:
+/// one that already holds the handle runs to its end, and a later one raises `ValueError`.
 #[pyclass(frozen, module = "gpudio._native")]
 pub struct File {
     handle: Mutex<Option<Arc<Handle>>>,
@@ -52,7 +56,7 @@ impl File {
         self.handle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The handle, unless the file is closed.
+    /// Returns the handle, or raises `ValueError` if the file is closed.
     pub fn handle(&self) -> PyResult<Arc<Handle>> {
         let closed = || PyValueError::new_err(format!("{} is closed", self.path.display()));
         self.lock().clone().ok_or_else(closed)
@@ -79,7 +83,8 @@ impl File {
             return Ok(());
         };
         let closed = py.detach(|| {
-            // While a request keeps the descriptor open, closing a copy gets the same report.
+            // A request still holds the descriptor, so it cannot be closed yet. The file system
+            // reports a refused write at any close, so closing a duplicate gets that error.
             if Arc::strong_count(&handle) > 1 {
                 close(handle.fd.try_clone()?)?;
             }

@@ -10,14 +10,16 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 /// A tensor's name, dtype and shape.
 type Described = (String, String, Vec<usize>);
-/// The same, and the start and end of its bytes after the header.
+/// A tensor's name, dtype and shape, and the start and end of its bytes, counted from the end of
+/// the header.
 type Placed = (String, String, Vec<usize>, usize, usize);
 
 fn invalid(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
-/// The tensors in the order of their data, which has no gap or overlap and fits their shapes.
+/// Parses a header, and returns its tensors in the order of their data. Raises `ValueError` if the
+/// data would have a gap or an overlap, or would not fit the shapes.
 #[pyfunction]
 pub fn parse_header(py: Python<'_>, text: &[u8]) -> PyResult<Vec<Placed>> {
     let header: Metadata = py
@@ -32,7 +34,7 @@ pub fn parse_header(py: Python<'_>, text: &[u8]) -> PyResult<Vec<Placed>> {
     Ok(placed.collect())
 }
 
-/// A header, and the order in which the tensors' data must follow it.
+/// Returns the JSON of a header, and the tensors' names in the order that their data must have.
 #[pyfunction]
 pub fn build_header(
     tensors: Vec<Described>,
@@ -43,7 +45,7 @@ pub fn build_header(
         let dtype: Dtype = serde_json::from_value(dtype.into()).map_err(invalid)?;
         typed.push((Reverse(dtype), name, shape));
     }
-    // Widest first, as safetensors orders them: each then lies at a multiple of its width.
+    // The widest dtypes come first, as in safetensors, so that each tensor is aligned to its width.
     typed.sort();
     let mut end = 0;
     let mut placed = Vec::with_capacity(typed.len());

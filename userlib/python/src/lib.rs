@@ -1,7 +1,14 @@
-//! `gpudio._native`: the engine, for the Python half of the package.
+//! `gpudio._native` binds the engine for the Python half of the package.
 //!
 //! The Python half checks the user's arguments and hands over raw addresses, with an object that
-//! keeps their memory allocated. No thread of the engine's ever takes the GIL.
+//! keeps their memory allocated. The engine's threads never take the GIL.
+//!
+//! - `memory` finds a buffer's address, and makes a `Fence` for the GPU work queued on it.
+//! - `file` holds an open file, and `engine` holds the process's one engine.
+//! - `batch` joins files, addresses and a fence into requests, and runs them.
+//! - `tickets` tells a Python thread which batches have ended.
+//! - `error` turns the engine's errors into exceptions.
+//! - `header` reads and writes safetensors headers, and does no I/O.
 
 mod batch;
 mod engine;

@@ -43,10 +43,12 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// Address, bytes, shape, strides in elements, and whether it is read-only.
+/// A buffer's address, its size in bytes, its shape, its strides in elements, and whether it is
+/// read-only.
 type Layout = (u64, u64, Vec<i64>, Option<Vec<i64>>, bool);
 
-/// Reads a DLPack capsule without consuming it: it goes on owning the memory.
+/// Returns the layout in a DLPack capsule. The capsule is not consumed, so it still owns the
+/// memory.
 #[pyfunction]
 pub fn dlpack_layout(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     let (tensor, flags) = if capsule.is_valid_checked(Some(c"dltensor")) {
@@ -81,7 +83,7 @@ pub fn dlpack_layout(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
         })
         .ok_or_else(|| PyValueError::new_err(format!("impossible DLPack shape {shape:?}")))?;
     let address = (tensor.data as u64).wrapping_add(tensor.byte_offset);
-    // A read into a copy would be lost.
+    // If the producer exported a copy, data read into it would never reach the caller's buffer.
     let read_only = flags & (READ_ONLY | IS_COPY) != 0;
     let strides = per_dimension(tensor.strides);
     Ok((address, bits.div_ceil(8), shape, strides, read_only))
@@ -94,11 +96,13 @@ pub fn host_address(view: &Bound<'_, PyAny>) -> PyResult<u64> {
     Ok(PyUntypedBuffer::get(&bytes)?.buf_ptr() as u64)
 }
 
-/// A stream of ours on `gpu`, which DLPack producers make wait for their work.
+/// Returns gpudio's own stream on `gpu`, for `__dlpack__(stream=...)`. The buffer's producer makes
+/// that stream wait for its work on the buffer.
 #[pyfunction]
 pub fn consumer_stream(gpu: usize) -> PyResult<usize> {
     static STREAMS: Mutex<BTreeMap<usize, Stream>> = Mutex::new(BTreeMap::new());
-    // Also for a known stream: in a forked child, this is what fails.
+    // The GPU is looked up even if its stream exists, because that fails in a forked child, which
+    // must not use its parent's stream.
     let device = Gpu::get(gpu).map_err(exception)?;
     let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
     let stream = match streams.entry(gpu) {
@@ -108,12 +112,13 @@ pub fn consumer_stream(gpu: usize) -> PyResult<usize> {
     Ok(stream.raw().0)
 }
 
-/// GPU work that has not finished yet.
+/// A CUDA event that marks GPU work which I/O must wait for.
 #[pyclass(frozen, module = "gpudio._native")]
 #[derive(Clone)]
 pub struct Fence(pub Arc<Event>);
 
-/// The work now queued on `stream`, which serves the memory at `address`. `None` if there is none.
+/// Returns a fence for the work now queued on `stream`, on the GPU that holds `address`. Returns
+/// `None` if that work has finished, or if the address belongs to no GPU.
 #[pyfunction]
 pub fn fence(stream: usize, address: u64) -> PyResult<Option<Fence>> {
     let mark = || -> Result<_, cuda::Error> {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::error::exception;
 
-/// The numbers of batches that have finished.
+/// A queue of tickets. A ticket is the number that Python gave a batch, posted when the batch ends.
 #[pyclass(frozen, module = "gpudio._native")]
 pub struct Tickets {
     pub sender: Sender<u64>,
@@ -23,7 +23,7 @@ impl Tickets {
         Tickets { sender, receiver }
     }
 
-    /// Sleeps until a batch finishes.
+    /// Waits, without the GIL, until a batch has ended, and returns its ticket.
     fn take(&self, py: Python<'_>) -> PyResult<u64> {
         py.detach(|| {
             let receiver = self.receiver.lock();

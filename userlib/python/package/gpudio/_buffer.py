@@ -11,8 +11,9 @@ from typing import Any, Self
 from . import _native
 from ._current_gpu import current_gpu
 
-# DLPack's device types.
+# These are the values of DLPack's DLDeviceType that the engine can reach.
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+# CUDA's legacy default stream has this handle.
 _LEGACY_STREAM = 1
 
 
@@ -24,9 +25,9 @@ class Memory:
     size: int
     readonly: bool
     owner: object
-    """Keeps the range allocated."""
-    ready: _native.Fence | None = None
-    """Passes when the GPU work that was queued for the buffer has finished."""
+    """The owner keeps the range allocated for as long as it is referenced."""
+    fence: _native.Fence | None = None
+    """The fence marks the buffer's queued GPU work. It is None if there is none to wait for."""
 
 
 def memory_of(buffer: Any) -> Memory:
@@ -48,8 +49,8 @@ def memory_of(buffer: Any) -> Memory:
     )
 
 
-def note_change(buffer: object) -> None:
-    """Tells autograd that a tensor changes, so that it computes no gradient from the new values."""
+def increment_version(buffer: object) -> None:
+    """Bumps a tensor's version, so that autograd notices that a read overwrites it."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
         torch.autograd.graph.increment_version(buffer)
@@ -59,19 +60,21 @@ def _from_view(view: memoryview) -> Memory:
     if view.nbytes == 0:
         return Memory(0, 0, view.readonly, view)
     _require_contiguous(view.shape or (), view.strides, view.itemsize)
-    if "O" in "".join(view.format.split(":")[::2]):  # Field names stand between colons.
+    # In a struct's format, field names stand between colons, and may contain an "O" too.
+    if "O" in "".join(view.format.split(":")[::2]):
         raise TypeError("the buffer holds Python objects: pass one of plain numbers")
     return Memory(_native.host_address(view), view.nbytes, view.readonly, view)
 
 
 def _from_dlpack(buffer: Any) -> Memory:
-    # PyTorch exports such a view without its pending change of sign.
+    # PyTorch negates lazily, and would export a negated view's values with the wrong sign.
     if hasattr(buffer, "is_neg") and buffer.is_neg():
         raise ValueError("the tensor is a negated view: pass its .resolve_neg()")
     kind, gpu = buffer.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
         raise ValueError(f"DLPack device type {int(kind)} is neither host nor CUDA memory")
-    # The producer makes the stream that we name wait for its own work on the buffer.
+    # The producer, the library that made the buffer, makes the stream that we pass wait for its own
+    # work on the buffer. A fence on our stream therefore covers that work.
     stream = _native.consumer_stream(gpu) if kind in (_CUDA, _CUDA_MANAGED) else None
     with contextlib.nullcontext() if stream is None else current_gpu(buffer, gpu):
         try:
@@ -80,8 +83,8 @@ def _from_dlpack(buffer: Any) -> Memory:
             capsule = buffer.__dlpack__(stream=stream)
     address, size, shape, strides, readonly = _native.dlpack_layout(capsule)
     _require_contiguous(shape, strides, 1)
-    ready = None if stream is None else _native.fence(stream, address)
-    return Memory(address, size, readonly, (buffer, capsule), ready)
+    fence = None if stream is None else _native.fence(stream, address)
+    return Memory(address, size, readonly, (buffer, capsule), fence)
 
 
 def _from_cuda_array(buffer: Any, interface: dict[str, Any]) -> Memory:
@@ -91,13 +94,14 @@ def _from_cuda_array(buffer: Any, interface: dict[str, Any]) -> Memory:
     _require_contiguous(interface["shape"], interface.get("strides"), itemsize)
     address, readonly = interface["data"]
     size = math.prod(interface["shape"]) * itemsize
-    # Before version 3 the interface names no stream, and the default one is the convention.
+    # Before version 3 the interface names no stream, and by convention the default stream is meant.
     stream = interface.get("stream") if interface.get("version", 0) >= 3 else _LEGACY_STREAM
-    ready = None if stream is None else _native.fence(stream, address)
-    return Memory(address, size, bool(readonly), buffer, ready)
+    fence = None if stream is None else _native.fence(stream, address)
+    return Memory(address, size, bool(readonly), buffer, fence)
 
 
 def _require_contiguous(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
+    """Raises ValueError unless the layout is C-contiguous. `unit` is one element's stride."""
     if strides is None or 0 in shape:
         return
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -112,8 +116,18 @@ def _require_contiguous(shape: Sequence[int], strides: Sequence[int] | None, uni
 class Registration:
     """Keeps a GPU buffer registered, which opens the `direct` route to it.
 
-    Registering is optional. It pays for a buffer that is used many times, on a machine
-    with the kernel module. The buffer stays allocated until the registration is closed.
+    Registering is optional. It pays for a buffer that is used many times, on a machine with the
+    kernel module. The buffer stays allocated until the registration is closed, by `close`, by the
+    end of a `with` block or by garbage collection.
+
+    Args:
+        buffer: any buffer that `File` takes. If peer-to-peer DMA cannot reach it, registering still
+            succeeds, and I/O takes another route.
+
+    Raises:
+        TypeError: the object is not a buffer.
+        ValueError: the buffer is not contiguous.
+        gpudio.Error: the buffer is empty, or its address is already registered.
     """
 
     def __init__(self, buffer: object) -> None:
@@ -134,4 +148,5 @@ class Registration:
 
 
 def _deregister(memory: Memory) -> None:
+    """Takes the whole `Memory`, so that the finalizer keeps the buffer alive until it has run."""
     _native.deregister(memory.address)

@@ -1,7 +1,7 @@
-"""Makes a buffer's GPU the current one while its producer exports it.
+"""Makes a buffer's GPU the current one while the buffer is exported through DLPack.
 
-DLPack producers order the export with the current GPU's stream, and PyTorch refuses to export
-a tensor of any other GPU.
+The library that made the buffer orders the export with the current GPU's stream, and PyTorch
+refuses to export a tensor of any other GPU.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ from . import _native
 
 
 def current_gpu(buffer: object, gpu: int) -> AbstractContextManager[object]:
-    """A block in which `gpu` is current for the library that made `buffer`."""
+    """Returns a context manager that makes `gpu` current for the library that made `buffer`."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
-        # PyTorch may remember a current GPU that it has not told the driver about.
+        # PyTorch may track a current GPU that it has not told the driver about, so only its own
+        # guard switches reliably.
         guard: AbstractContextManager[object] = torch.cuda.device(gpu)
         return guard
     device = ctypes.c_int()
@@ -33,12 +34,14 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Calls a function of the CUDA driver, and raises `gpudio.Error` if it fails."""
     if status := getattr(_driver(), name)(*arguments):
         raise _native.Error(f"{name} failed with CUDA error {status}")
 
 
 @functools.cache
 def _primary_context(gpu: int) -> ctypes.c_void_p:
+    """Returns the GPU's primary context, which stays retained until the process ends."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.byref(device), gpu)
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)

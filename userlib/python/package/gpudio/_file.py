@@ -11,12 +11,15 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, SupportsIndex, TypeVar
 
 from . import _futures, _native
-from ._buffer import Memory, memory_of, note_change
+from ._buffer import Memory, increment_version, memory_of
 from ._paths import StrPath, local_path
 
 T = TypeVar("T")
 _Extent = tuple[int, int, int | None]
-"""Offset in the file, offset in the buffer, and size (None for the rest of the buffer)."""
+"""An extent is an offset in the file, an offset in the buffer and a size.
+
+A size of None stands for the rest of the buffer.
+"""
 
 _MAX_OFFSET = 2**63 - 1
 _FLAGS = {
@@ -41,21 +44,38 @@ def open_native(path: StrPath, flags: int) -> _native.File:
 
 
 def stats() -> dict[str, Any]:
-    """This process's bytes and operations by direction and route, and the fallbacks' reasons."""
+    """Returns this process's I/O counters.
+
+    Under "read" and "write", the dictionary has the bytes and operations of each route. It also has
+    the reasons for which requests fell back to slower routes.
+    """
     counters: dict[str, Any] = json.loads(_native.stats())
     return counters
 
 
 class File:
-    """An open file. It has no position, so any number of threads may share it.
+    """An open file that reads into, and writes from, buffers in GPU or host memory.
 
-    `mode` is "r" (read), "r+" (read and write), "w" (create or empty) or "x" (create a new one).
-
-    Offsets and sizes count bytes and need no alignment. I/O starts once the GPU work that
+    A buffer is any C-contiguous object with DLPack, ``__cuda_array_interface__`` or the buffer
+    protocol. Offsets and sizes count bytes and need no alignment. I/O starts once the GPU work that
     is queued for the buffer has finished. When a read has completed, every stream sees its data.
 
-    It is no file object: only one write may leave out its offset, which is then 0.
-    A pickled copy opens the same path again, and never empties it.
+    A `File` has no position, so any number of threads may share it. For the same reason it cannot
+    stand in for a Python file object. A pickled copy opens the same path again, and never empties
+    it.
+
+    A `File` is open until `close`, which one thread may call while others do I/O. A request that
+    races with `close` either runs to its end or raises ValueError. Requests in flight have no order
+    among themselves.
+
+    Args:
+        path: a regular file or a block device.
+        mode: "r" (read), "r+" (read and write), "w" (create or empty) or "x" (create a new file).
+
+    Raises:
+        OSError: the path cannot be opened, or is another kind of file.
+        ValueError: the path is a URL, or the mode is unknown.
+        gpudio.Error: a setting is invalid.
     """
 
     def __init__(self, path: StrPath, mode: Literal["r", "r+", "w", "x"] = "r") -> None:
@@ -65,14 +85,33 @@ class File:
         self.mode = mode
         self._handle: _native.File | None = open_native(self.path, _FLAGS[mode])
         self._absolute_path = _absolute(os.fsdecode(self.path))
-        self._unsettled: set[_futures.BatchFuture[Any]] = set()
-        # The one write without an offset takes this lock, and keeps it unless it fails.
+        # This set holds the futures in flight, and failed writes that the program has not seen.
+        self._outstanding: set[_futures.BatchFuture[Any]] = set()
+        # This lock serves as an atomic flag. The one write that may omit its offset takes it, and
+        # releases it only if that call raises.
         self._default_offset = threading.Lock()
 
     def read(
         self, buffer: object, offset: int = 0, *, size: int | None = None, buffer_offset: int = 0
     ) -> int:
-        """Fills `buffer` from `offset`. The count returned is short only at the end of the file."""
+        """Reads from the file into `buffer`, and waits until the data is there.
+
+        Args:
+            buffer: a writable buffer.
+            offset: where to start in the file.
+            size: how many bytes to read. By default the read fills the rest of the buffer.
+            buffer_offset: where to start in the buffer.
+
+        Returns:
+            The number of bytes read, which is short only at the end of the file.
+
+        Raises:
+            OSError: the read failed.
+            TypeError: the object is not a buffer.
+            ValueError: the file is closed, the range does not fit in the buffer, or the buffer is
+                read-only or not contiguous.
+            gpudio.Error: CUDA failed.
+        """
         return self._run(False, buffer, (offset, buffer_offset, size))
 
     def write(
@@ -83,7 +122,14 @@ class File:
         size: int | None = None,
         buffer_offset: int = 0,
     ) -> int:
-        """Writes `buffer` at `offset`, and returns the number of bytes."""
+        """Writes `buffer` to the file, waits for that, and returns the number of bytes written.
+
+        The arguments and errors are those of `read`, except that the buffer may be read-only. One
+        write to a `File` may omit `offset`, and then starts at 0.
+
+        Raises:
+            io.UnsupportedOperation: the file has mode "r", or a second write omits `offset`.
+        """
         if offset is None:
             return self._without_offset(File.write, buffer, size, buffer_offset)
         return self._run(True, buffer, (offset, buffer_offset, size))
@@ -91,7 +137,11 @@ class File:
     def read_async(
         self, buffer: object, offset: int = 0, *, size: int | None = None, buffer_offset: int = 0
     ) -> Future[int]:
-        """Starts a `read`. Leave the buffer alone until the future is done."""
+        """Starts a `read`, and returns a future of its byte count.
+
+        Leave the buffer alone until the future is done. The future keeps the buffer alive and
+        cannot be cancelled. Bad arguments raise at once, and the future raises I/O errors.
+        """
         return self._start(False, buffer, [(offset, buffer_offset, size)], sum)
 
     def write_async(
@@ -102,7 +152,11 @@ class File:
         size: int | None = None,
         buffer_offset: int = 0,
     ) -> Future[int]:
-        """Starts a `write`. Do not change the buffer until the future is done."""
+        """Starts a `write`, and returns a future of its byte count, as `read_async` does.
+
+        Do not change the buffer until the future is done. If the write fails and the program never
+        asks the future, `sync` or `close` raises the error, or else it is logged at exit.
+        """
         if offset is None:
             return self._without_offset(File.write_async, buffer, size, buffer_offset)
         return self._start(True, buffer, [(offset, buffer_offset, size)], sum)
@@ -110,40 +164,57 @@ class File:
     def read_batch(
         self, buffer: object, offsets: Iterable[SupportsIndex], sizes: int | Iterable[SupportsIndex]
     ) -> Future[list[int]]:
-        """Gathers one range of the file for each offset, back to back in `buffer`.
+        """Starts reading several ranges of the file, which land back to back in `buffer`.
 
-        `sizes` is one size for all ranges, or one for each. The future gives each range's count.
+        Args:
+            buffer: a writable buffer with room for all the ranges.
+            offsets: where each range starts in the file.
+            sizes: one size for all ranges, or one for each.
+
+        Returns:
+            A future, as from `read_async`, of each range's byte count. If any ranges fail, it
+                raises the error of the first of them.
         """
-        return self._start(False, buffer, _packed(offsets, sizes), list)
+        return self._start(False, buffer, _packed_extents(offsets, sizes), list)
 
     def write_batch(
         self, buffer: object, offsets: Iterable[SupportsIndex], sizes: int | Iterable[SupportsIndex]
     ) -> Future[list[int]]:
-        """Scatters `buffer` over the file: the reverse of `read_batch`."""
-        return self._start(True, buffer, _packed(offsets, sizes), list)
+        """Starts writing ranges that lie back to back in `buffer`: the reverse of `read_batch`."""
+        return self._start(True, buffer, _packed_extents(offsets, sizes), list)
 
     def sync(self) -> None:
-        """Waits for the I/O in flight, then makes what was written durable.
+        """Waits for this file's futures, then makes what was written durable with `fsync`.
 
-        Raises the failure of a write whose future nobody has asked for its outcome.
+        Raises:
+            OSError: `fsync` failed, or a write failed whose future the program has not asked.
+            gpudio.Error: CUDA failed in such a write.
         """
-        self._settle()
+        self._wait_outstanding()
         os.fsync(self.fileno())
 
     def stats(self) -> dict[str, Any]:
-        """Like `gpudio.stats`, for this file alone."""
-        counters: dict[str, Any] = json.loads(self._open().stats())
+        """Returns the counters of `gpudio.stats` for this file alone."""
+        counters: dict[str, Any] = json.loads(self._require_open().stats())
         return counters
 
     def explain(self, size: int, *, gpu: int = 0, write: bool = False) -> dict[str, Any]:
-        """The routes that `size` bytes of a registered buffer would take, and why no faster."""
-        text = self._open().explain(_count("gpu", gpu), write, _count("size", size))
+        """Returns the routes that a transfer would take, and why it could take no faster ones.
+
+        Args:
+            size: the transfer's size in bytes. Its buffer is taken to be registered.
+            gpu: the index of the GPU that holds the buffer.
+            write: whether to explain a write instead of a read.
+        """
+        text = self._require_open().explain(
+            _checked_int("gpu", gpu), write, _checked_int("size", size)
+        )
         plan: dict[str, Any] = json.loads(text)
         return plan
 
     def fileno(self) -> int:
-        """The file's descriptor."""
-        return self._open().fileno()
+        """Returns the file's descriptor, which stays valid until `close`."""
+        return self._require_open().fileno()
 
     @property
     def closed(self) -> bool:
@@ -151,14 +222,16 @@ class File:
         return self._handle is None
 
     def close(self) -> None:
-        """Waits for the I/O in flight, and closes the file.
+        """Waits for this file's futures, and closes the file. It is closed even if this raises.
 
-        Raises what the file system reports at close, and the failure of a write whose future
-        nobody has asked for its outcome. The file is closed all the same.
+        Raises:
+            OSError: the file system reported an error at close, or a write failed whose future the
+                program has not asked.
+            gpudio.Error: CUDA failed in such a write.
         """
         handle, self._handle = self._handle, None
         try:
-            self._settle()
+            self._wait_outstanding()
         finally:
             if handle is not None:
                 handle.close()
@@ -173,8 +246,8 @@ class File:
         return f"gpudio.File({self.path!r}, {self.mode!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._open()
-        local = ("_handle", "_unsettled", "_default_offset")
+        self._require_open()
+        local = ("_handle", "_outstanding", "_default_offset")
         state = {name: value for name, value in vars(self).items() if name not in local}
         return state | {"_default_offset_used": self._default_offset.locked()}
 
@@ -184,24 +257,29 @@ class File:
             self._default_offset.acquire()
         vars(self).update(state)
 
-    def _open(self) -> _native.File:
+    def _require_open(self) -> _native.File:
         handle = self._handle
         if handle is None:
             raise ValueError(f"{self.path} is closed")
         return handle
 
-    def _settle(self) -> None:
-        futures = self._unsettled.copy()
+    def _wait_outstanding(self) -> None:
+        """Waits for the futures in flight, and raises one unseen failure of a write, if any."""
+        futures = self._outstanding.copy()
         failures = [failure for future in futures if (failure := future.take_unseen_failure())]
-        self._unsettled.difference_update(futures)
+        self._outstanding.difference_update(futures)
         if failures:
             raise failures[0]
 
     def _without_offset(
         self, write: Callable[..., T], buffer: object, size: int | None, buffer_offset: int
     ) -> T:
-        """Writes at offset 0, once. Code that expects a file object would overwrite its output."""
-        self._open()
+        """Calls `write` with offset 0 the first time, and refuses after that.
+
+        Code that expects a file object, such as `pickle.dump`, writes piece after piece without
+        offsets. Each piece would silently overwrite the one before.
+        """
+        self._require_open()
         if not self._default_offset.acquire(blocking=False):
             raise io.UnsupportedOperation(
                 f"a second write without an offset would overwrite the first in {self.path}, "
@@ -217,8 +295,8 @@ class File:
     def _prepare(
         self, write: bool, buffer: object, extents: list[_Extent]
     ) -> tuple[Memory, list[tuple[_native.File, int, int, int, int]]]:
-        """Checks the arguments, and makes the engine's requests of them."""
-        handle = self._open()
+        """Checks the arguments. Returns the buffer's memory, and a request for each extent."""
+        handle = self._require_open()
         if write and self.mode == "r":
             raise io.UnsupportedOperation(f"{self.path} is open for reading: use mode 'r+' or 'w'")
         memory = memory_of(buffer)
@@ -226,55 +304,62 @@ class File:
             raise ValueError("the buffer is read-only: a read needs a writable one")
         requests = []
         for offset, start, size in extents:
-            offset, start = _count("offset", offset), _count("buffer_offset", start)
-            size = max(memory.size - start, 0) if size is None else _count("size", size)
+            offset, start = _checked_int("offset", offset), _checked_int("buffer_offset", start)
+            size = max(memory.size - start, 0) if size is None else _checked_int("size", size)
             if start + size > memory.size:
                 raise ValueError(
                     f"{size} bytes at {start} do not fit in the buffer, which has {memory.size}"
                 )
             requests.append((handle, offset, memory.address, start, size))
         if not write:
-            note_change(buffer)
+            increment_version(buffer)
         return memory, requests
 
     def _run(self, write: bool, buffer: object, extent: _Extent) -> int:
         memory, requests = self._prepare(write, buffer, [extent])
-        return _native.run(write, requests[0], memory.ready)
+        return _native.run(write, requests[0], memory.fence)
 
     def _start(
-        self, write: bool, buffer: object, extents: list[_Extent], finish: Callable[[list[int]], T]
+        self,
+        write: bool,
+        buffer: object,
+        extents: list[_Extent],
+        make_result: Callable[[list[int]], T],
     ) -> Future[T]:
         memory, requests = self._prepare(write, buffer, extents)
-        return _futures.start(write, requests, memory, finish, self._unsettled)
+        return _futures.start(write, requests, memory, make_result, self._outstanding)
 
 
 def _absolute(path: str) -> str:
-    # Unlike os.path.abspath, this leaves ".." alone, which may follow a symbolic link.
+    # os.path.abspath would collapse "..", which changes the meaning after a symbolic link.
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _count(name: str, value: SupportsIndex) -> int:
+def _checked_int(name: str, value: SupportsIndex) -> int:
+    """Returns an offset, size or index as an int. `name` is the argument's name, for the error."""
     number = operator.index(value)
     if not 0 <= number <= _MAX_OFFSET:
         raise ValueError(f"{name} is {number}: it must be between 0 and 2**63 - 1")
     return number
 
 
-def _numbers(values: Any) -> Any:
-    # Iterating over an array makes an array of each element, and waits for a GPU each time.
+def _to_list(values: Any) -> Any:
+    # Iterating over an array or tensor makes an object for each element, and for a GPU tensor waits
+    # for the GPU each time. `tolist` converts them all at once.
     return values.tolist() if hasattr(values, "tolist") else values
 
 
-def _packed(
+def _packed_extents(
     offsets: Iterable[SupportsIndex], sizes: int | Iterable[SupportsIndex]
 ) -> list[_Extent]:
-    places, lengths = list(_numbers(offsets)), _numbers(sizes)
-    lengths = list(lengths) if isinstance(lengths, Iterable) else [lengths] * len(places)
-    if len(lengths) != len(places):
-        raise ValueError(f"there are {len(places)} offsets but {len(lengths)} sizes")
+    """Returns the extents of file ranges that lie back to back in the buffer."""
+    file_offsets, lengths = list(_to_list(offsets)), _to_list(sizes)
+    lengths = list(lengths) if isinstance(lengths, Iterable) else [lengths] * len(file_offsets)
+    if len(lengths) != len(file_offsets):
+        raise ValueError(f"there are {len(file_offsets)} offsets but {len(lengths)} sizes")
     extents: list[_Extent] = []
     start = 0
-    for place, length in zip(places, lengths, strict=True):
-        extents.append((place, start, length))
-        start += _count("size", length)
+    for offset, length in zip(file_offsets, lengths, strict=True):
+        extents.append((offset, start, length))
+        start += _checked_int("size", length)
     return extents

@@ -1,7 +1,9 @@
-"""Turns finished batches into results of `concurrent.futures.Future`.
+"""Completes a `concurrent.futures.Future` when the engine has finished its batch of requests.
 
-The engine's threads never take the GIL. They post a ticket, and one Python thread redeems the
-tickets. That thread runs no callbacks, so a callback cannot hold up a result.
+The engine's threads never take the GIL. Each batch has a number, its ticket, which the engine puts
+on a queue when the batch ends. One Python thread, the completion thread, takes tickets from that
+queue and completes their futures. Callbacks run on other threads, so a callback cannot delay a
+result.
 """
 
 import atexit
@@ -17,7 +19,7 @@ from typing import Any, TypeVar
 
 from . import _native
 from ._buffer import Memory
-from ._callbacks import Callbacks
+from ._callbacks import CallbackExecutor
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
@@ -25,24 +27,43 @@ _log = logging.getLogger("gpudio")
 
 
 class BatchFuture(Future[T]):
-    """The future of a batch. A write's failure that nobody asks for is reported elsewhere."""
+    """The future of one batch.
+
+    It passes through these states:
+
+    - Running: the batch is in flight. The future starts here, so it cannot be cancelled.
+    - Done: `complete` has set the result or the exception, and has queued the callbacks.
+
+    A failed write is also either unseen or seen. It becomes seen when `result` or `exception` gives
+    the error to the program, or when `File.sync` or `File.close` takes it. A failure that is still
+    unseen at exit is logged.
+
+    These races are allowed:
+
+    - `File.sync` and `File.close` wait for the batch itself, so they can return, or raise its
+      error, just before the future is done. Two threads may then both get the same error.
+    - A callback that is added once the future is done runs at once on the caller's thread, possibly
+      before the callbacks that were added earlier.
+    - A forked child inherits running futures, but not the threads that would complete them. There
+      `result` and `exception` raise instead of waiting for ever.
+    """
 
     def __init__(
         self,
         write: bool,
         batch: _native.Batch,
-        finish: Callable[[list[int]], T],
-        unsettled: "set[BatchFuture[Any]]",
+        make_result: Callable[[list[int]], T],
+        outstanding: "set[BatchFuture[Any]]",
     ) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()  # I/O in flight cannot be cancelled.
         self.write = write
-        self._batch, self._finish, self._unsettled = batch, finish, unsettled
+        self._batch, self._make_result, self._outstanding = batch, make_result, outstanding
         self._completions = _completions
         self._seen = False
-        # The list becomes None once its callbacks have been handed to their thread.
+        # This list becomes None once `complete` has taken the callbacks out of it.
         self._waiting_callbacks: list[Callable[[Future[T]], object]] | None = []
-        unsettled.add(self)
+        outstanding.add(self)
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)
@@ -65,7 +86,7 @@ class BatchFuture(Future[T]):
         super().add_done_callback(fn)  # The future is done, so this calls it at once.
 
     def take_unseen_failure(self) -> Exception | None:
-        """Waits for the I/O. Returns a write's failure, unless the program has had it."""
+        """Waits for the batch. Returns the error of a failed write, unless it has been seen."""
         if self._completions is not _completions:  # A forked child does not own this I/O.
             return None
         try:
@@ -77,82 +98,101 @@ class BatchFuture(Future[T]):
         return None
 
     def complete(self) -> None:
-        """Takes the outcome of the batch, once it has ended, and hands the callbacks over."""
+        """Waits for the batch, sets the result or the exception, and queues the callbacks."""
         completions = self._completions
         try:
-            result = self._finish(self._batch.wait())
+            result = self._make_result(self._batch.wait())
         except Exception as error:
             if self.write:
                 completions.unseen_failures[self] = error
+            # Another thread may have taken the failure already. `_seen` is tested after the failure
+            # is recorded, so that either order leaves no record behind.
             if self._seen or not self.write:
                 self._mark_seen()
             self.set_exception(error)
         else:
-            self._unsettled.discard(self)
+            self._outstanding.discard(self)
             self.set_result(result)
         with completions.lock:
             callbacks, self._waiting_callbacks = self._waiting_callbacks, None
         if callbacks:
-            completions.start_callbacks().submit(lambda: self._call(callbacks), self._retire)
+            completions.start_callbacks().submit(lambda: self._call(callbacks), self._end_write)
         else:
-            self._retire()
+            self._end_write()
 
     def _call(self, callbacks: list[Callable[[Future[T]], object]]) -> None:
         for callback in callbacks:
             try:
                 callback(self)
-            except BaseException:  # Not even sys.exit() may end the callbacks' thread.
+            except BaseException:
+                # Not even sys.exit() in a callback may end the worker thread.
                 _log.exception("a callback of %r raised an exception", self)
 
-    def _retire(self) -> None:
-        self._completions.open_writes.discard(self)
+    def _end_write(self) -> None:
+        """Stops this future from delaying the process's exit."""
+        self._completions.active_writes.discard(self)
 
     def _mark_seen(self) -> None:
         self._seen = True
-        self._unsettled.discard(self)
+        self._outstanding.discard(self)
         self._completions.unseen_failures.pop(self, None)
 
 
 class _Completions:
-    """The futures of one process, and the threads that serve them."""
+    """The futures of one process, and the threads that serve them. Each thread starts on demand.
+
+    The process is in one of two states:
+
+    - Running: while a write is active or has an unseen failure, a thread that is not a daemon keeps
+      the process alive.
+    - Exiting: the `atexit` handler has begun. Nothing would wait for a later write, so `start`
+      blocks until such a write is done.
+
+    A batch can end before its future exists. `start` holds `lock` until the future is in `pending`,
+    and `complete` takes `lock`, so the completion thread still finds it. The engine's ticket can
+    also arrive after `start` has completed the future itself, and is then ignored. A forked child
+    gets a new, empty instance.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.numbers = itertools.count()
+        self.tickets = itertools.count()
         self.finished = _native.Tickets()
         self.pending: dict[int, BatchFuture[Any]] = {}
-        # A write stays open until its callbacks have run, since they may start the next one.
-        self.open_writes: set[BatchFuture[Any]] = set()
+        # A write stays active until its callbacks have run, since they may start the next write.
+        self.active_writes: set[BatchFuture[Any]] = set()
         self.unseen_failures: dict[BatchFuture[Any], Exception] = {}
         self.exiting = False
-        self._redeeming = self._delaying_exit = False
-        self._callbacks: Callbacks | None = None
+        self._has_thread = self._delaying_exit = False
+        self._callbacks: CallbackExecutor | None = None
 
-    def start_redeeming(self) -> bool:
-        """Returns False if there is no thread for it: Python 3.12 starts none in `atexit`."""
-        if not self._redeeming:
+    def start_completion_thread(self) -> bool:
+        """Returns False if the thread cannot start, as in an `atexit` handler on Python 3.12."""
+        if not self._has_thread:
             try:
                 threading.Thread(
-                    target=self._redeem_all, name="gpudio-futures", daemon=True
+                    target=self._complete_all, name="gpudio-futures", daemon=True
                 ).start()
             except RuntimeError:
                 return False
-            self._redeeming = True
+            self._has_thread = True
         return True
 
-    def start_callbacks(self) -> Callbacks:
+    def start_callbacks(self) -> CallbackExecutor:
         if self._callbacks is None:
-            self._callbacks = Callbacks()
+            self._callbacks = CallbackExecutor()
         return self._callbacks
 
     def delay_exit(self) -> bool:
-        """Keeps the process alive while writes are open. Returns False if it is too late for that.
+        """Keeps the process alive while writes are active. Returns False if it is too late.
 
-        A worker of `multiprocessing` skips `atexit`, but waits for threads that are no daemons.
+        A `multiprocessing` worker skips `atexit` handlers, but joins threads that are not daemons.
         """
         if not self._delaying_exit and not self.exiting:
             try:
-                threading.Thread(target=self._outlast, name="gpudio-writes", daemon=False).start()
+                threading.Thread(
+                    target=self._wait_for_writes, name="gpudio-writes", daemon=False
+                ).start()
             except RuntimeError:
                 return False
             self._delaying_exit = True
@@ -163,24 +203,30 @@ class _Completions:
             _, failure = self.unseen_failures.popitem()
             _log.error("a write failed, and nobody asked its future: %s", failure)
 
-    def _outlast(self) -> None:
+    def _wait_for_writes(self) -> None:
+        """Runs until no write is active and every failure has been seen or logged.
+
+        Failures are logged only once the main thread has ended, since until then the program may
+        still ask for them.
+        """
         while True:
             time.sleep(_POLL_SECONDS)
-            if not threading.main_thread().is_alive() and not self.open_writes:
+            if not threading.main_thread().is_alive() and not self.active_writes:
                 self.report_unseen_failures()
             with self.lock:
-                if not self.open_writes and not self.unseen_failures:
+                if not self.active_writes and not self.unseen_failures:
                     self._delaying_exit = False
                     return
 
-    def _redeem_all(self) -> None:
+    def _complete_all(self) -> None:
         while True:
-            self.redeem(self.finished.take())
+            self.complete(self.finished.take())
 
-    def redeem(self, ticket: int) -> None:
+    def complete(self, ticket: int) -> None:
         with self.lock:
             future = self.pending.pop(ticket, None)
-        if future is not None:  # Otherwise its submitter has redeemed it, or was interrupted.
+        # The future is missing if `start` has completed it, or was interrupted before storing it.
+        if future is not None:
             future.complete()
 
 
@@ -191,36 +237,37 @@ def start(
     write: bool,
     requests: Sequence[tuple[_native.File, int, int, int, int]],
     memory: Memory,
-    finish: Callable[[list[int]], T],
-    unsettled: set[BatchFuture[Any]],
+    make_result: Callable[[list[int]], T],
+    outstanding: set[BatchFuture[Any]],
 ) -> Future[T]:
-    """Submits a batch. The future gets what `finish` makes of the byte counts.
+    """Submits a batch, and returns a future of `make_result` applied to its byte counts.
 
-    The future stays in `unsettled` while it runs, and while it holds a failure of a write
-    that the program has not seen.
+    The future stays in `outstanding` while it runs, and while it holds an unseen failure of a
+    write. This call blocks if no thread could complete the future, or if the exit would not wait
+    for the write.
     """
     completions = _completions
     with completions.lock:
-        redeeming = completions.start_redeeming()
+        has_thread = completions.start_completion_thread()
         must_wait = write and not completions.delay_exit()
-        ticket = next(completions.numbers)
-        batch = _native.Batch(write, requests, memory, memory.ready, (completions.finished, ticket))
-        future = completions.pending[ticket] = BatchFuture(write, batch, finish, unsettled)
+        ticket = next(completions.tickets)
+        batch = _native.Batch(write, requests, memory, memory.fence, (completions.finished, ticket))
+        future = completions.pending[ticket] = BatchFuture(write, batch, make_result, outstanding)
         if write:
-            completions.open_writes.add(future)
-    if not redeeming:
-        completions.redeem(ticket)
-    if must_wait or not redeeming:
+            completions.active_writes.add(future)
+    if not has_thread:
+        completions.complete(ticket)
+    if must_wait or not has_thread:
         concurrent.futures.wait([future])
     return future
 
 
 @atexit.register
 def _drain() -> None:
-    """No I/O may be in flight when the interpreter frees its buffers."""
+    """Waits at exit for all futures, so that the interpreter frees no buffer with I/O in flight."""
     with _completions.lock:
         _completions.exiting = True
-        futures = {*_completions.pending.values(), *_completions.open_writes}
+        futures = {*_completions.pending.values(), *_completions.active_writes}
     concurrent.futures.wait(futures)
     _completions.report_unseen_failures()
 

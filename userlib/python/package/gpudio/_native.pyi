@@ -1,4 +1,8 @@
-"""The Rust half of the package. It takes raw addresses, so it is private."""
+"""The types of the Rust extension, which is documented in `userlib/python/src`.
+
+It takes raw addresses and trusts them, so it is private. An entry is one request: a file, an offset
+in the file, a buffer's address, an offset in the buffer, and a size.
+"""
 
 from collections.abc import Sequence
 from os import PathLike

@@ -10,7 +10,10 @@ _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+:/")
 
 
 def local_path(path: StrPath, advice: str = "use a local or mounted path") -> str:
-    """The path as text. A URL is refused, since the kernel would take it for a relative path."""
+    """Returns `path` as text, or raises ValueError with `advice` if it is a URL.
+
+    The kernel would take a URL for a relative path, so a save would go to a local folder.
+    """
     text = os.fspath(path)
     if _URL.match(os.fsdecode(text)):
         raise ValueError(

@@ -1,10 +1,23 @@
 """Loads and saves PyTorch models in the safetensors format.
 
-`load_file` and `save_file` stand in for those of `safetensors.torch`.
-`gpudio.torch.checkpoint` serves `torch.distributed.checkpoint`.
+`load_file` and `save_file` stand in for those of `safetensors.torch`, and `save_sharded` writes a
+model as several files. `gpudio.torch.checkpoint` serves `torch.distributed.checkpoint`.
+
+The private modules form layers, and each uses only its own layer and those below it:
+
+- The entry points are `_load`, `_save`, `_checkpoint_reader` and `_checkpoint_writer`. The last two
+  get help from `_checkpoint_data`, `_checkpoint_ranks` and `_planners`.
+- `_model_folder`, `_shard_folder` and `_checkpoint_folder` know the names of a folder's files.
+  `_archive` knows how a checkpoint stores a tensor.
+- `_reader` and `_writer` turn tensors into batches of requests for the engine.
+- `_atomic_file` replaces one file in one step, and `_transaction` does so for a set of files. Both
+  keep hidden files, from `_markers`, so that saves can find each other.
+- `_format` reads and writes safetensors headers and indexes, `_memory` tells which tensors the
+  engine can reach, and `_filesystem` wraps the calls that some file systems lack.
 """
 
-from . import _supported  # noqa: F401  The other modules would fail less clearly.
+# _supported comes first, because with an old PyTorch the other modules would fail less clearly.
+from . import _supported  # noqa: F401
 from ._format import FormatError
 from ._load import Shard, load_file
 from ._save import save_file, save_sharded

@@ -1,7 +1,7 @@
 """The `torch.save` archive in which a checkpoint keeps each tensor.
 
-It is a zip file without compression, so a tensor's bytes lie in one range of it, and the
-engine can move them. This file deals with the bytes around that range.
+The archive is a zip file without compression, so the tensor's bytes lie in one range of it, which
+the engine can move. This module writes and parses the bytes around that range.
 """
 
 import collections
@@ -18,7 +18,10 @@ import torch
 
 from ._reader import span
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Signature, lengths of the name and the extra field.
+# These fields of a zip entry's local header are its signature, and the lengths of its name and its
+# extra field.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+# At most this many bytes of an archive's pickle are read. A plain tensor's pickle is far smaller.
 _MAX_RECORD = 1 << 16
 _STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
@@ -37,8 +40,11 @@ _STORAGE_DTYPES = {
 }
 
 
-class _Envelope:
-    """Receives an archive from `torch.save`, which seeks over the tensor's bytes."""
+class _ArchiveSink:
+    """A file object for `torch.save` under `skip_data`, which seeks over the tensor's bytes.
+
+    `parts` collects what is written before and after each seek.
+    """
 
     def __init__(self) -> None:
         self.parts = [bytearray()]
@@ -57,13 +63,13 @@ class _Envelope:
 
 
 @functools.lru_cache(maxsize=4096)
-def envelope(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes]:
-    """The bytes of an archive before and after those of a contiguous tensor that is not empty."""
+def header_and_trailer(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes]:
+    """Returns the archive's bytes before and after the data of a contiguous, non-empty tensor."""
     size = shape.numel() * dtype.itemsize
     # The storage is never touched, so it takes address space but no memory.
     storage = torch.UntypedStorage(size, device="cpu")
     blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
-    archive = _Envelope()
+    archive = _ArchiveSink()
     with torch.serialization.skip_data():
         torch.save(blank, archive)  # type: ignore[arg-type]
     if len(archive.parts) != 2 or archive.skipped != size:
@@ -71,8 +77,8 @@ def envelope(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes]:
     return bytes(archive.parts[0]), bytes(archive.parts[1])
 
 
-class _Window(io.RawIOBase):
-    """A range of a file, as a file."""
+class _FileRange(io.RawIOBase):
+    """A read-only file object over one range of a file, so that `zipfile` sees one archive."""
 
     def __init__(self, fd: int, offset: int, length: int) -> None:
         self._fd, self._offset, self._length, self._position = fd, offset, length, 0
@@ -93,18 +99,19 @@ class _Window(io.RawIOBase):
 
 
 def locate(fd: int, offset: int, length: int) -> tuple[int, torch.Tensor] | None:
-    """Where the storage of the archive at `offset` begins, and its tensor's layout.
+    """Finds the tensor in the archive that takes `length` bytes at `offset` of a file.
 
-    Gives None for anything but a plain tensor, which is left to `torch.load`.
+    Returns the file offset of the tensor's storage, and a meta tensor with its dtype, shape and
+    strides. Returns None for anything but a plain tensor, which the caller leaves to `torch.load`.
     Raises `zipfile.BadZipFile` for a damaged archive.
     """
-    window = _Window(fd, offset, length)
-    with zipfile.ZipFile(window) as archive:
+    file_range = _FileRange(fd, offset, length)
+    with zipfile.ZipFile(file_range) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
     def start_of(record: zipfile.ZipInfo) -> int:
-        window.seek(record.header_offset)
-        header = window.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+        file_range.seek(record.header_offset)
+        header = file_range.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
         signature, name, extra = _LOCAL_HEADER.unpack(header)
         start: int = record.header_offset + _LOCAL_HEADER.size + name + extra
         if signature != b"PK\x03\x04" or start + record.file_size > length:
@@ -112,9 +119,9 @@ def locate(fd: int, offset: int, length: int) -> tuple[int, torch.Tensor] | None
         return start
 
     def content(name: str) -> bytes:
-        # Not ZipFile.read: PyTorch may leave checksums out, and never checks them.
-        window.seek(start_of(records[name]))
-        return window.read(min(records[name].file_size, _MAX_RECORD))
+        # ZipFile.read would check the CRC, which PyTorch may leave out and never checks.
+        file_range.seek(start_of(records[name]))
+        return file_range.read(min(records[name].file_size, _MAX_RECORD))
 
     if (
         not {"data.pkl", "data/0", "byteorder"} <= records.keys()
@@ -132,7 +139,7 @@ def locate(fd: int, offset: int, length: int) -> tuple[int, torch.Tensor] | None
 
 
 class _LayoutUnpickler(pickle.Unpickler):
-    """Understands the pickle of a plain tensor, and runs no code that the pickle names."""
+    """Unpickles a plain tensor as a meta tensor, and runs no code that the pickle names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
@@ -152,9 +159,10 @@ class _LayoutUnpickler(pickle.Unpickler):
         return dtype
 
 
-def _rebuild(names_dtype: bool, dtype: Any, offset: int, *arguments: Any) -> torch.Tensor:
+def _rebuild(has_dtype: bool, dtype: Any, offset: int, *arguments: Any) -> torch.Tensor:
+    """Stands in for PyTorch's `_rebuild_tensor_v2`, or with `has_dtype` for `_v3`."""
     shape, strides, _requires_grad, _hooks, *rest = arguments
-    if names_dtype:
+    if has_dtype:
         dtype = rest.pop(0)
     if any(rest):
         raise pickle.UnpicklingError("a conjugated or negated view")
@@ -163,8 +171,10 @@ def _rebuild(names_dtype: bool, dtype: Any, offset: int, *arguments: Any) -> tor
 
 @functools.lru_cache(maxsize=4096)
 def _layout(pickled: bytes) -> torch.Tensor | None:
+    """Returns the meta tensor that a pickle describes, or None if it is no plain tensor."""
     try:
         layout = _LayoutUnpickler(io.BytesIO(pickled)).load()
-    except Exception:  # Whatever it is, torch.load will read it or say what is wrong with it.
+    except Exception:
+        # The caller falls back on torch.load, which reads the item or says what is wrong with it.
         return None
     return layout if isinstance(layout, torch.Tensor) else None

@@ -1,7 +1,9 @@
-"""The files of a distributed checkpoint, and how a commit changes which of them count.
+"""The files in a distributed checkpoint's folder, and which of them belong to the checkpoint.
 
-With collectives, `.metadata` names the data files of all ranks. Without, each rank has its own
-`__RANK.metadata`. Where there are both, PyTorch loads `.metadata`.
+A data file is called `__RANK_NUMBER.distcp`, or `__RANK_TAG_NUMBER.distcp` if its save has a tag
+(see `_transaction`). After a save with collectives, `.metadata` names the data files of all ranks.
+After one without, each rank has its own `__RANK.metadata`. Where both kinds exist, PyTorch loads
+`.metadata`.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ from pathlib import Path
 
 from ._filesystem import Permissions, modification_times, names_in, remove_all, sync_folder
 from ._markers import WHOLE_FOLDER
-from ._transaction import Survey, Transaction
+from ._transaction import FolderSnapshot, Transaction
 
 METADATA = ".metadata"
 _DATA = re.compile(r"__(\d+)_(?:(\w+)_)?\d+\.distcp")
@@ -22,7 +24,7 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")
 
 
 def metadata_name(rank: int | None) -> str:
-    """The metadata of one rank, or for None that of all."""
+    """Returns the name of a rank's metadata file, or for None that of the collective one."""
     return METADATA if rank is None else f"__{rank}{METADATA}"
 
 
@@ -33,7 +35,7 @@ def _rank_of(name: str) -> int | None:
 
 @dataclass(frozen=True)
 class CheckpointFolder:
-    """A checkpoint's folder, or with `rank` that rank's part of it. It is a `Layout`."""
+    """The `Layout` of a checkpoint's folder, or with `rank` of only that rank's files in it."""
 
     folder: Path
     rank: int | None = None
@@ -47,24 +49,25 @@ class CheckpointFolder:
         return match[2] or "" if match and self.rank in (None, int(match[1])) else None
 
     def in_use(self, names: Set[str]) -> set[str]:
-        # No metadata names the empty file of a rank without items, so the tags decide.
+        # A rank without items writes an empty file that no metadata names. So every file counts as
+        # in use that has the same tag as a named file.
         named = [name for metadata in self.metadata(names) for name in self.named_by(metadata)]
         tags = set(map(CheckpointFolder(self.folder).tag_of, named)) - {None}
         return {name for name in (*names, *named) if self.tag_of(name) in tags}
 
-    def can_go_untagged(self, names: Set[str]) -> bool:
+    def can_use_untagged_names(self, names: Set[str]) -> bool:
         return not self.metadata(names) and all(self.tag_of(name) is None for name in names)
 
     def metadata(self, names: Set[str]) -> list[str]:
-        """The metadata files among the folder's entries."""
+        """Returns the metadata files among `names`, leaving out other ranks' if `rank` is set."""
         if self.rank is not None:
             return [name for name in (METADATA, metadata_name(self.rank)) if name in names]
         return [name for name in names if name == METADATA or _RANK_METADATA.fullmatch(name)]
 
     def named_by(self, metadata: str) -> set[str]:
-        """The data files that a metadata file names, if it exists.
+        """Returns the data files that a metadata file names, or none if it does not exist.
 
-        A pickle holds its strings as they are. Searching it runs none of its code.
+        Unpickling could run code. A pickle holds strings verbatim, so a search finds the names.
         """
         try:
             pickled = (self.folder / metadata).read_bytes()
@@ -73,7 +76,7 @@ class CheckpointFolder:
         return {match[0].decode() for match in _DATA_IN_PICKLE.finditer(pickled)}
 
     def data_files(self, names: Set[str], prefix: str) -> list[Path]:
-        """The data files among `names` that start with `prefix`, in order, or else all of them."""
+        """Returns the data files that start with `prefix`, or all if none does, in order."""
         found = [name for name in names if _DATA.fullmatch(name)]
         own = [name for name in found if name.startswith(prefix)] or found
         return [self.folder / name for name in sorted(own, key=lambda name: (len(name), name))]
@@ -87,19 +90,23 @@ class CheckpointFolder:
                     f"{path} is write-protected: save to another folder, or use `chmod u+w`"
                 )
 
-    def remove_leftovers(self, names: Set[str], survey: Survey, collective: bool) -> None:
-        """Removes old copies among `names` from a disk that the coordinator cannot see.
+    def remove_leftovers(self, names: Set[str], snapshot: FolderSnapshot, collective: bool) -> None:
+        """Removes older checkpoints' files among `names` from a disk that only this node sees.
 
-        Only the coordinator hears of a commit, so the other nodes catch up at the next save.
+        Only the coordinator learns of a commit, so the other nodes clean up at the start of the
+        next save, going by the coordinator's `snapshot`. `collective` says that the committed
+        checkpoint was saved with collectives.
         """
         with contextlib.suppress(OSError):
-            if collective:  # The ranks' metadata from before that checkpoint would pin its files.
-                cutoff = survey.commit_time(self, names)
+            # Per-rank metadata that is older than the committed checkpoint is obsolete, and would
+            # keep its data files in use.
+            if collective:
+                cutoff = snapshot.commit_time(self, names)
                 times = modification_times(self.folder, set(self.metadata(names)) - {METADATA})
                 remove_all(self.folder / name for name, time in times.items() if time < cutoff)
-            in_use = {name for name in names if self.tag_of(name) in survey.committed}
+            in_use = {name for name in names if self.tag_of(name) in snapshot.committed}
             in_use |= self.in_use(names_in(self.folder))
-            remove_all(self.folder / name for name in survey.leftovers(self, names, in_use))
+            remove_all(self.folder / name for name in snapshot.leftovers(self, names, in_use))
 
     def is_later(self, metadata: str, transaction: Transaction) -> bool:
         """Whether a metadata file is from a save that began after `transaction`."""
@@ -115,14 +122,17 @@ class CheckpointFolder:
         return any(self.is_later(name, transaction) for name in metadata)
 
     def remove_rank_metadata(self, transaction: Transaction) -> None:
-        """Removes the ranks' own metadata, which the `.metadata` of `transaction` has replaced."""
+        """Removes the per-rank metadata that the `.metadata` of `transaction` has replaced."""
         names = set(self.metadata(names_in(self.folder))) - {METADATA}
         remove_all(self.folder / name for name in names if not self.is_later(name, transaction))
 
-    def retire_metadata(self, committed: Transaction, world_size: int, *, sync: bool) -> None:
-        """Removes `.metadata`, which hides the ranks' own, once the last rank has committed.
+    def remove_collective_metadata(
+        self, committed: Transaction, world_size: int, *, sync: bool
+    ) -> None:
+        """Removes an older `.metadata` once the last rank has committed its own metadata.
 
-        Until then the old checkpoint loads whole, so a rank that fails harms nothing.
+        `.metadata` hides the per-rank files. Until it goes the old checkpoint loads whole, so a
+        rank that fails harms nothing.
         """
         if not self._ranks_have_committed(committed, world_size):
             return
@@ -133,15 +143,18 @@ class CheckpointFolder:
                     sync_folder(self.folder)
 
     def _ranks_have_committed(self, committed: Transaction, world_size: int) -> bool:
+        """Whether an older `.metadata` exists, and each rank on this disk has its own as well."""
         if not (self.folder / METADATA).exists() or self.is_later(METADATA, committed):
             return False
         names = names_in(self.folder)
         return all(metadata_name(rank) in names for rank in self._ranks_here(names, world_size))
 
     def _ranks_here(self, names: Set[str], world_size: int) -> Iterable[int]:
-        """The ranks that write to this disk, going by their files."""
+        """Returns the ranks that write to this disk, judging by the data files on it."""
         with contextlib.suppress(PermissionError):
             own = {name for name in self.named_by(METADATA) if _rank_of(name) == self.rank}
             if self.rank is not None and not own <= names:
-                return [self.rank]  # The ranks have moved between nodes, so old files say nothing.
+                # This rank's old files are on another disk. The ranks have moved between nodes, so
+                # the files here do not tell which ranks will write here.
+                return [self.rank]
         return set(range(world_size)) & set(map(_rank_of, names))

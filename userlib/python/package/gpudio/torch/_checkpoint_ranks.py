@@ -1,4 +1,8 @@
-"""What a save must know about its ranks and its turn, and PyTorch does not tell its writer."""
+"""Facts that a save needs, and that PyTorch does not pass to its storage writer.
+
+They are the file names that the coordinator has chosen, the number of ranks, and the order in which
+`async_save` was called.
+"""
 
 import inspect
 import threading
@@ -9,19 +13,24 @@ from typing import Any, TypeVar
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.utils import _DistWrapper
 
-from ._transaction import Survey, next_turn
+from ._transaction import FolderSnapshot, next_sequence
 
 T = TypeVar("T")
+# `_latest.assignment` is the assignment that this thread has last created or unpickled.
 _latest = threading.local()
 
 
 @dataclass
 class Assignment(filesystem._StoragePrefix):
-    """The coordinator's word to one rank, for one save. It travels as the plan's `storage_data`."""
+    """What the coordinator tells one rank about one save, as its plan's `storage_data`.
+
+    `tag` goes into the rank's file names. A rank that finds the file `lease_name` shares the
+    coordinator's folder. Any other has a disk of its own, which it cleans up by `snapshot`.
+    """
 
     tag: str
     lease_name: str
-    survey: Survey
+    snapshot: FolderSnapshot
     replaces_collective: bool
     """Whether the checkpoint that is there now was saved with collectives."""
     used: bool = False
@@ -35,15 +44,16 @@ class Assignment(filesystem._StoragePrefix):
 
 
 def forget_assignment() -> None:
-    """Drops what this thread's earlier saves have left."""
+    """Drops any assignment that an earlier save has left on this thread."""
     _latest.assignment = None
 
 
 def take_assignment(storage_data: object) -> Assignment | None:
-    """This save's assignment, or None if a subclass has planned without one.
+    """Returns this save's assignment, or None if a subclass has planned without one.
 
-    A planner that caches plans hands the writer an earlier save's plan, and drops the one that
-    has just arrived. So each assignment is used once, and notes its own arrival on the thread.
+    A planner that caches plans hands the writer an earlier save's plan, and drops the plan that has
+    just arrived. So each assignment can be used only once, and records itself on the thread where
+    it arrives, where this function finds it.
     """
     for candidate in (storage_data, getattr(_latest, "assignment", None)):
         if isinstance(candidate, Assignment) and not candidate.used:
@@ -53,32 +63,36 @@ def take_assignment(storage_data: object) -> Assignment | None:
 
 
 def world_size() -> int:
-    """The number of ranks in the save that is calling the writer, or 1 for any other caller.
+    """Returns the number of ranks in the save that is calling the writer, or 1 outside a save.
 
-    The default process group will not do, since a save may use another, or none.
+    The default process group cannot tell, since a save may use another group, or none.
     """
     ranks = _local_of_caller("state_dict_saver", _DistWrapper)
     return 1 if ranks is None else ranks.get_world_size()
 
 
-class Staged(dict[str, Any]):
-    """The state of an `async_save`, with that call's turn and path. Its thread may start late."""
+class StagedState(dict[str, Any]):
+    """The staged state dict of an `async_save`, with that call's sequence number and path.
+
+    The save's thread may start after a later save or `reset`, so both are fixed at staging.
+    """
 
     def __init__(self, state: dict[str, Any], path: Path) -> None:
         super().__init__(state)
-        self.turn, self.path = next_turn(), path
+        self.sequence, self.path = next_sequence(), path
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        return dict, (dict(self),)  # A turn means nothing to another process.
+        # A sequence number means nothing to another process, so that gets a plain dict.
+        return dict, (dict(self),)
 
 
-def staged() -> Staged | None:
-    """The state of the `async_save` that is calling the writer, if the writer has staged it."""
-    return _local_of_caller("_async_thread_executor", Staged)
+def staged() -> StagedState | None:
+    """Returns the state of the `async_save` that is calling the writer, if the writer staged it."""
+    return _local_of_caller("_async_thread_executor", StagedState)
 
 
 def _local_of_caller(module: str, kind: type[T]) -> T | None:
-    """A variable of that kind in a calling function from one of PyTorch's checkpoint modules."""
+    """Searches the call stack for a local variable of type `kind` in a module of PyTorch's."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == f"torch.distributed.checkpoint.{module}":

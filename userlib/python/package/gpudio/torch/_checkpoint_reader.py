@@ -23,22 +23,41 @@ from ._planners import loads_in_place, resolves_in_batches
 from ._reader import Reader, Stored, span
 
 _URL_ADVICE = "pass the URL as checkpoint_id with no storage_reader, so that PyTorch uses fsspec"
-# A planner's tensors may be temporaries, so only this many bytes of them wait for their commit.
+# A planner may allocate a temporary for each tensor, which lives until `commit_tensor`. They are
+# committed once they reach this size, which bounds the extra memory.
 _MAX_UNCOMMITTED = 128 * MIB
 
 
 class FileSystemReader(dcp.FileSystemReader):
-    """Reads into each tensor where it lies, and only the part that this rank needs."""
+    """Reads a checkpoint straight into the state's tensors, on a GPU or in host memory.
+
+    Each rank reads only the part of a stored tensor that it needs. Items that are not plain tensors
+    go through PyTorch's own reader.
+
+    Args:
+        path: the checkpoint's folder. The other arguments are those of PyTorch's class.
+
+    Raises:
+        ValueError: `path` is a URL.
+    """
 
     def __init__(self, path: StrPath, *args: Any, **kwargs: Any) -> None:
         super().__init__(local_path(path, _URL_ADVICE), *args, **kwargs)
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
-        """Points the reader at another folder."""
+        """Points the reader at the folder `checkpoint_id`, if given. A URL is a ValueError."""
         super().reset(checkpoint_id and local_path(checkpoint_id, _URL_ADVICE))
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        """Reads this rank's items in PyTorch's order, after the work on the current CUDA stream."""
+        """Reads this rank's items, after the work on the current CUDA stream.
+
+        The planner is asked for them file by file, as PyTorch's reader asks. The future that this
+        returns is already done.
+
+        Raises:
+            FormatError: a data file is truncated, or an item in it is damaged.
+            ValueError: a destination's shape differs from that of the stored values.
+        """
         in_place = loads_in_place(planner)
         limit = _MAX_UNCOMMITTED if resolves_in_batches(planner) else 0
         others = []
@@ -58,32 +77,32 @@ class FileSystemReader(dcp.FileSystemReader):
         return super().read_data(dataclasses.replace(plan, items=others), planner)
 
     def _sources(self, plan: dcp.LoadPlan) -> Iterator[tuple[dcp.ReadItem, Stored | None]]:
-        """Each item with the values that it asks for, or None if it is no plain tensor."""
+        """Yields each item with the location of its values, or None if it is no plain tensor."""
         files: dict[str, list[tuple[Any, dcp.ReadItem]]] = {}
         for item in plan.items:
-            place = self.storage_data[item.storage_index]
-            files.setdefault(place.relative_path, []).append((place, item))
+            location = self.storage_data[item.storage_index]
+            files.setdefault(location.relative_path, []).append((location, item))
         for name, items in files.items():
             path = Path(self.path, name)
             file = open_native(path, os.O_RDONLY)
             size = os.fstat(file.fileno()).st_size
-            for place, item in items:
-                if place.offset + place.length > size:
+            for location, item in items:
+                if location.offset + location.length > size:
                     raise FormatError(
                         f"{path} is truncated: it has {size} bytes, but "
-                        f"{item.storage_index.fqn!r} ends at {place.offset + place.length}"
+                        f"{item.storage_index.fqn!r} ends at {location.offset + location.length}"
                     )
-                yield item, _find(file, path, place, item)
+                yield item, _find(file, path, location, item)
 
 
 class _Batch:
-    """The tensors that the planner has handed over, until they are committed."""
+    """The tensors that the planner has resolved, and that await its `commit_tensor`."""
 
     def __init__(self, reader: Reader, planner: dcp.LoadPlanner) -> None:
         self._reader, self._planner = reader, planner
         self._tensors: list[tuple[dcp.ReadItem, torch.Tensor]] = []
         self._extents: list[tuple[int, int, str]] = []
-        """The sorted, disjoint ranges of memory that are being filled, each with its entry."""
+        """The sorted, disjoint address ranges being filled, each with its entry's name."""
         self.size = 0
 
     def read(self, item: dcp.ReadItem, source: Stored) -> None:
@@ -94,8 +113,10 @@ class _Batch:
                 f"but its destination is {tuple(target.shape)}"
             )
         if type(target) is torch.Tensor and target.layout == torch.strided and target.numel():
-            self._claim(target.data_ptr(), target.data_ptr() + span(target), item.dest_index.fqn)
-        # Autograd must notice the change, though no operator of PyTorch's makes it.
+            self._track_range(
+                target.data_ptr(), target.data_ptr() + span(target), item.dest_index.fqn
+            )
+        # No PyTorch operator makes this change, so autograd must be told about it.
         torch.autograd.graph.increment_version(target)
         self._reader.read(source, target)
         self._tensors.append((item, target))
@@ -107,25 +128,30 @@ class _Batch:
             self._planner.commit_tensor(item, tensor)
         self._tensors, self._extents, self.size = [], [], 0
 
-    def _claim(self, start: int, end: int, entry: str) -> None:
-        """Waits for other entries' reads to this memory, so that the last tied entry wins."""
+    def _track_range(self, start: int, end: int, entry: str) -> None:
+        """Records that the state dict's `entry` is being read to the addresses `start` to `end`.
+
+        Tied entries share memory, and reads in flight have no order. So this first waits for the
+        reads of any other entry that overlaps, and the last entry wins, as with PyTorch's reader.
+        """
         first = bisect.bisect_right(self._extents, start, key=lambda extent: extent[1])
         last = bisect.bisect_left(self._extents, end, key=lambda extent: extent[0])
-        met = self._extents[first:last]
-        if any(other != entry for _, _, other in met):
+        overlapping = self._extents[first:last]
+        if any(other != entry for _, _, other in overlapping):
             self._reader.flush()
             self._extents = [(start, end, entry)]
         else:
-            if met:
-                start, end = min(start, met[0][0]), max(end, met[-1][1])
+            if overlapping:
+                start, end = min(start, overlapping[0][0]), max(end, overlapping[-1][1])
             self._extents[first:last] = [(start, end, entry)]
 
 
-def _find(file: _native.File, path: Path, place: Any, item: dcp.ReadItem) -> Stored | None:
-    if item.type == LoadItemType.BYTE_IO or place.transform_descriptors:
+def _find(file: _native.File, path: Path, location: Any, item: dcp.ReadItem) -> Stored | None:
+    """Returns where the values that `item` asks for lie, or None if it is no plain tensor."""
+    if item.type == LoadItemType.BYTE_IO or location.transform_descriptors:
         return None
     try:
-        found = _archive.locate(file.fileno(), place.offset, place.length)
+        found = _archive.locate(file.fileno(), location.offset, location.length)
         if found is None:
             return None
         offset, layout = found

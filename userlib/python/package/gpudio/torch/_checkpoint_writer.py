@@ -19,13 +19,14 @@ from torch.futures import Future
 
 from .._paths import StrPath, local_path
 from . import _checkpoint_data, _checkpoint_ranks
+from ._atomic_file import MAX_OPEN_FILES, AtomicFile
 from ._checkpoint_folder import METADATA, CheckpointFolder, metadata_name
 from ._checkpoint_ranks import Assignment
-from ._draft import MAX_OPEN_DRAFTS, Draft
 from ._filesystem import Permissions, make_folder, names_in, remove_all, sync_folder
-from ._transaction import Transaction, next_turn
+from ._transaction import Transaction, next_sequence
 
 _URL_ADVICE = "pass the URL as checkpoint_id with no storage_writer, so that PyTorch uses fsspec"
+# A data file to write has a path, its items, and the permissions that it inherits.
 _File = tuple[Path, list[dcp.WriteItem], Permissions | None]
 
 
@@ -34,17 +35,20 @@ class _Save:
     """One rank's state during one save."""
 
     layout: CheckpointFolder
-    turn: int
+    sequence: int
     meta: Any
     names_before: set[str] = field(default_factory=set)
     transaction: Transaction | None = None
-    """Only the rank that commits has one."""
+    """Only a rank that commits has a transaction: the coordinator, or without collectives each."""
     ranks: int = 1
     written: list[Path] = field(default_factory=list)
 
 
 class _PerThread(threading.local):
-    """PyTorch runs a save's steps on one thread, and saves that overlap may share a writer."""
+    """The save that the current thread is running, and the path of that thread's last `reset`.
+
+    Saves that overlap may share a writer, but PyTorch runs all steps of one save on one thread.
+    """
 
     path: Path | None = None
     save: _Save | None = None
@@ -54,11 +58,31 @@ class _PerThread(threading.local):
 
 
 class FileSystemWriter(dcp.FileSystemWriter):
-    """Writes each tensor from where it lies, on a GPU or not.
+    """Writes a checkpoint straight from the state's tensors, on a GPU or in host memory.
 
-    A save over an older checkpoint is atomic: it writes files of new names, replaces
-    `.metadata` in one step, and only then removes the old files. Of saves that overlap, the one
-    that began last remains.
+    A save over an older checkpoint is atomic: it writes files under new names, replaces `.metadata`
+    in one step, and only then removes the old files.
+
+    On each thread, a save passes through these states:
+
+    - Staged, for `async_save` only: `stage` has fixed its folder and its place in the order.
+    - Started: `set_up_storage_writer` has run.
+    - Planned: the coordinator has begun a transaction, and has named each rank's files.
+    - Written: `write_data` has written this rank's files.
+    - Finished: `finish` has committed it, or has dropped it in favour of a later save.
+
+    These races are allowed:
+
+    - Saves to one folder may overlap, through one writer or several. The one that began last
+      remains. An earlier one that finishes after it returns without error, and commits nothing.
+    - A rank is not told that a save has failed on another rank. It ends that save when its thread
+      starts the next one with this writer, or when the writer is dropped.
+
+    Args:
+        path: the checkpoint's folder. The other arguments are those of PyTorch's class.
+
+    Raises:
+        ValueError: `path` is a URL.
     """
 
     def __init__(self, path: StrPath, *args: Any, **kwargs: Any) -> None:
@@ -67,15 +91,15 @@ class FileSystemWriter(dcp.FileSystemWriter):
         self._reset_paths: collections.deque[Path] = collections.deque(maxlen=64)
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
-        """Points the writer at another folder."""
+        """Points the writer at the folder `checkpoint_id`, if given. A URL is a ValueError."""
         if checkpoint_id:
             self._thread.path = Path(local_path(checkpoint_id, _URL_ADVICE))
             self._reset_paths.append(self._thread.path)
         super().reset(checkpoint_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Copies the state for `async_save`, and fixes that save's turn and folder."""
-        return _checkpoint_ranks.Staged(super().stage(state_dict), Path(self.path))
+        """Copies the state for `async_save`, and fixes that save's folder and its order."""
+        return _checkpoint_ranks.StagedState(super().stage(state_dict), Path(self.path))
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Starts a save on this rank."""
@@ -84,13 +108,18 @@ class FileSystemWriter(dcp.FileSystemWriter):
         self._start(None if kwargs.get("use_collectives", True) else kwargs.get("rank"))
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        """Makes the folder, and checks that what it holds may be replaced."""
+        """Makes the folder, and checks that a checkpoint in it may be replaced.
+
+        Raises:
+            RuntimeError: the folder holds a checkpoint, and `overwrite` is False.
+            PermissionError: the old checkpoint is write-protected.
+        """
         save = self._save()
         make_folder(save.layout.folder, sync=self.sync_files)
         save.names_before = names_in(save.layout.folder)
         self._require_overwrite(save.layout, save.names_before)
         save.layout.require_writable(save.names_before)
-        return super(FileSystemWriter, self._as_for(save)).prepare_local_plan(plan)
+        return super(FileSystemWriter, self._copy_for(save)).prepare_local_plan(plan)
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         """Begins the transaction, and tells each rank how to name its files."""
@@ -101,14 +130,21 @@ class FileSystemWriter(dcp.FileSystemWriter):
             dataclasses.replace(
                 plan,
                 storage_data=Assignment(
-                    plan.storage_data.prefix, begun.tag, begun.lease_name, begun.survey, collective
+                    plan.storage_data.prefix,
+                    begun.tag,
+                    begun.lease_name,
+                    begun.snapshot,
+                    collective,
                 ),
             )
             for plan in super().prepare_global_plan(plans)
         ]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        """Writes this rank's items."""
+        """Writes this rank's items, and returns a finished future of where they lie.
+
+        If a write fails, this removes the rank's new files and raises.
+        """
         save = self._save()
         files: list[_File] = []
         try:
@@ -122,7 +158,8 @@ class FileSystemWriter(dcp.FileSystemWriter):
                 sync_folder(save.layout.folder)
         except BaseException:
             remove_all(path for path, _, _ in files)
-            # Other ranks may still be writing, and untagged names are theirs only under the lease.
+            # Other ranks may still be writing. If their file names have no tag, the coordinator
+            # keeps its lease, so that no other save takes those names.
             if save.ranks == 1 or (save.transaction and save.transaction.tag):
                 self._end(save)
             raise
@@ -132,7 +169,12 @@ class FileSystemWriter(dcp.FileSystemWriter):
         return future
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        """Commits the checkpoint, then removes the files of the one that it replaces."""
+        """Commits the checkpoint, then removes the files of the one that it replaces.
+
+        Raises:
+            FileNotFoundError: the save's files were removed before it could commit.
+            RuntimeError: another save has committed meanwhile, and `overwrite` is False.
+        """
         save = self._save()
         metadata = dataclasses.replace(
             metadata,
@@ -140,7 +182,9 @@ class FileSystemWriter(dcp.FileSystemWriter):
             storage_data={result.index: result.storage_data for rank in results for result in rank},
             storage_meta=save.meta,
         )
-        if save.transaction is None and results:  # No lease has protected the files.
+        # If the files were written without a transaction, no lease has protected them. The commit
+        # then checks that the first rank's files still exist.
+        if save.transaction is None and results:
             names = {result.storage_data.relative_path for result in results[0]}
             save.written = [save.layout.folder / name for name in names]
         try:
@@ -150,23 +194,29 @@ class FileSystemWriter(dcp.FileSystemWriter):
 
     @property
     def _needs_pytorchs_streams(self) -> bool:
+        """Whether stream extensions or another format leave the writing to PyTorch's code."""
         return bool(self.transforms.extensions) or self.serialization_format.value != "torch_save"
 
     def _start(self, rank: int | None) -> _Save:
+        """Starts a save on this thread. `rank` is None for a save with collectives."""
         thread = self._thread
-        if thread.save is not None:  # That save failed on another rank, which nobody told us.
+        # A save is left over if it failed on another rank, which PyTorch does not tell us.
+        if thread.save is not None:
             self._end(thread.save)
         path = Path(local_path(self.path, _URL_ADVICE))
         staged = _checkpoint_ranks.staged()
-        if path in self._reset_paths.copy():  # Another thread may have reset it for its own save.
+        # A path from `reset` may be that of another thread's save. So this thread's own `reset`
+        # comes first, and then the path at staging.
+        if path in self._reset_paths.copy():
             path = thread.path or (path if staged is None else staged.path)
         thread.path = None
         meta = self.storage_meta()
         if meta is not None and meta.checkpoint_id == self.path:
             meta = dataclasses.replace(meta, checkpoint_id=path)
-        folder = path.absolute()  # The program may change its folder during an async save.
-        turn = next_turn() if staged is None else staged.turn
-        thread.save = _Save(CheckpointFolder(folder, rank), turn, meta)
+        # The program may change its working directory during an async save.
+        folder = path.absolute()
+        sequence = next_sequence() if staged is None else staged.sequence
+        thread.save = _Save(CheckpointFolder(folder, rank), sequence, meta)
         return thread.save
 
     def _save(self) -> _Save:
@@ -175,7 +225,7 @@ class FileSystemWriter(dcp.FileSystemWriter):
     def _transaction(self, save: _Save) -> Transaction:
         if save.transaction is None:
             make_folder(save.layout.folder, sync=self.sync_files)
-            save.transaction = Transaction(save.layout, save.turn)
+            save.transaction = Transaction(save.layout, save.sequence)
         return save.transaction
 
     def _end(self, save: _Save) -> None:
@@ -183,11 +233,13 @@ class FileSystemWriter(dcp.FileSystemWriter):
         if save.transaction is not None:
             save.transaction.close()
 
-    def _as_for(self, save: _Save) -> "FileSystemWriter":
-        """A copy for PyTorch's methods, whose attributes no overlapping save can change."""
+    def _copy_for(self, save: _Save) -> "FileSystemWriter":
+        """Returns a copy on which to call PyTorch's methods, which no other save can change."""
         writer = copy.copy(self)
         writer.path, writer.use_collectives = save.layout.folder, save.layout.rank is None
-        writer.overwrite = True  # PyTorch's check would take rank 0's new metadata for an old one.
+        # `_require_overwrite` does this check. PyTorch's own would mistake the metadata that rank 0
+        # has just committed for an old checkpoint.
+        writer.overwrite = True
         return writer
 
     def _require_overwrite(self, layout: CheckpointFolder, names: set[str]) -> None:
@@ -195,22 +247,28 @@ class FileSystemWriter(dcp.FileSystemWriter):
             raise RuntimeError(f"Checkpoint already exists in {layout.folder} and overwrite=False.")
 
     def _prefix(self, save: _Save, plan: dcp.SavePlan) -> str:
-        """The start of this rank's file names. A rank with its own disk makes room here."""
+        """Returns the start of this rank's file names.
+
+        A rank that cannot see the coordinator's lease has a disk of its own, and first removes
+        older checkpoints' leftovers from it.
+        """
         prefix: str = plan.storage_data.prefix
         assignment = _checkpoint_ranks.take_assignment(plan.storage_data)
         leased = assignment is not None and (save.layout.folder / assignment.lease_name).exists()
         if assignment is not None and not leased:
             save.layout.remove_leftovers(
-                save.names_before, assignment.survey, assignment.replaces_collective
+                save.names_before, assignment.snapshot, assignment.replaces_collective
             )
         tag = "" if assignment is None else assignment.tag
-        # A lease protects only the names that it assigns, and it has found them free.
+        # The coordinator has checked that the names are free only in its own folder. Without its
+        # lease, an old checkpoint may be using them, and this rank then picks its own tag.
         taken = not leased and any(name.startswith(prefix) for name in save.names_before)
         if not tag and (assignment is None or taken):
             tag = os.urandom(6).hex()
         return f"{prefix}{tag}_" if tag else prefix
 
     def _files(self, save: _Save, prefix: str, plan: dcp.SavePlan) -> list[_File]:
+        """Plans this rank's data files. Each inherits the permissions of an old data file."""
         if not self.single_file_per_rank:
             groups = [[item] for item in plan.items]
         elif self._needs_pytorchs_streams:
@@ -231,17 +289,17 @@ class FileSystemWriter(dcp.FileSystemWriter):
         self, save: _Save, files: list[_File], planner: dcp.SavePlanner
     ) -> list[WriteResult]:
         results = []
-        for first in range(0, len(files), MAX_OPEN_DRAFTS):
-            some = files[first : first + MAX_OPEN_DRAFTS]
+        for first in range(0, len(files), MAX_OPEN_FILES):
+            batch = files[first : first + MAX_OPEN_FILES]
             with contextlib.ExitStack() as stack:
-                drafts = [
-                    stack.enter_context(Draft(path, permissions, save.layout.scope))
-                    for path, _, permissions in some
+                outputs = [
+                    stack.enter_context(AtomicFile(path, permissions, save.layout.scope))
+                    for path, _, permissions in batch
                 ]
-                results += _checkpoint_data.write_items(drafts, [f[1] for f in some], planner)
-                for draft in drafts:
-                    draft.close(sync=self.sync_files)
-                    draft.publish()
+                results += _checkpoint_data.write_items(outputs, [f[1] for f in batch], planner)
+                for output in outputs:
+                    output.close(sync=self.sync_files)
+                    output.publish()
         return results
 
     def _write_by_pytorch(
@@ -252,33 +310,35 @@ class FileSystemWriter(dcp.FileSystemWriter):
         plan: dcp.SavePlan,
         planner: dcp.SavePlanner,
     ) -> list[WriteResult]:
-        # PyTorch writes to files that exist in place, so empty ones carry the permissions over.
+        # PyTorch overwrites an existing file in place, so creating empty files first carries the
+        # old permissions over.
         self._write_files(save, [(path, [], old) for path, _, old in files if old], planner)
         renamed = dataclasses.replace(plan, storage_data=filesystem._StoragePrefix(prefix))
-        results = super(FileSystemWriter, self._as_for(save)).write_data(renamed, planner).wait()
+        results = super(FileSystemWriter, self._copy_for(save)).write_data(renamed, planner).wait()
         if len(results) != len(plan.items):  # PyTorch only prints the errors of its threads.
             raise OSError(f"a thread failed to write to {save.layout.folder}: see its traceback")
         return results
 
     def _commit(self, save: _Save, pickled: bytes) -> None:
+        """Puts the pickled metadata in place, unless a save that began later has committed."""
         layout, transaction = save.layout, self._transaction(save)
         path = layout.folder / metadata_name(layout.rank)
         old = (layout.folder / name for name in layout.metadata(names_in(layout.folder)))
-        with Draft(path, Permissions.of_first(old), layout.scope) as draft:
-            draft.append(pickled)
-            draft.close(sync=self.sync_files)
+        with AtomicFile(path, Permissions.of_first(old), layout.scope) as output:
+            output.append(pickled)
+            output.close(sync=self.sync_files)
             with transaction.committing():
                 self._require_overwrite(layout, names_in(layout.folder))
                 if layout.holds_later_save(transaction):
                     return
                 if lost := [file for file in save.written if not file.exists()]:
                     raise FileNotFoundError(f"{lost[0]} was removed during the save: save again")
-                draft.publish()
+                output.publish()
                 if self.sync_files:
                     sync_folder(layout.folder)
                 if layout.rank is None:
                     layout.remove_rank_metadata(transaction)
         if layout.rank is not None:
-            layout.retire_metadata(
+            layout.remove_collective_metadata(
                 transaction, _checkpoint_ranks.world_size(), sync=self.sync_files
             )

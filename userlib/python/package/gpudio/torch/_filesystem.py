@@ -1,4 +1,4 @@
-"""The file system calls of a save, each with its way round a file system that lacks it."""
+"""The file system calls of a save, each with a fallback for file systems that lack it."""
 
 import contextlib
 import errno
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# File systems disagree on how to say that they lack a call.
+# File systems report an unsupported call with any of these errors.
 UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM)
 _ACL = "system.posix_acl_access"
 
@@ -25,7 +25,7 @@ def if_supported() -> Iterator[None]:
 
 
 def names_in(folder: Path) -> set[str]:
-    """The folder's entries. A folder that may be written but not listed seems empty."""
+    """Returns the folder's entries, or none if the folder may not be listed."""
     try:
         return set(os.listdir(folder))
     except PermissionError:
@@ -33,7 +33,7 @@ def names_in(folder: Path) -> set[str]:
 
 
 def modification_times(folder: Path, names: Iterable[str]) -> dict[str, int]:
-    """The times, in nanoseconds, of those of the files that exist."""
+    """Returns the modification time, in nanoseconds, of each named file that exists."""
     times = {}
     for name in names:
         with contextlib.suppress(OSError):
@@ -42,7 +42,7 @@ def modification_times(folder: Path, names: Iterable[str]) -> dict[str, int]:
 
 
 def remove_all(paths: Iterable[Path]) -> None:
-    """Removes leftovers. One that cannot be removed is no reason to fail a save."""
+    """Removes leftover files. Errors are ignored, since a leftover is no reason to fail a save."""
     for path in paths:
         with contextlib.suppress(OSError):
             path.unlink()
@@ -61,7 +61,8 @@ def sync_folder(folder: Path) -> None:
     """Makes the folder's entries outlast a power cut."""
     try:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except PermissionError:  # The folder may be written but not listed.
+    except PermissionError:
+        # A folder that may be written but not read cannot be opened for fsync.
         return
     try:
         with if_supported():
@@ -71,7 +72,11 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Renames `source` over `target`: in one step, or in two where the file system insists."""
+    """Renames `source` over `target`.
+
+    Where a rename cannot replace a file, the old file is first moved aside as `NAME.*.old`.
+    `target` is then missing for a moment.
+    """
     try:
         os.replace(source, target)
     except OSError as error:
@@ -89,7 +94,7 @@ def replace(source: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class Permissions:
-    """Who may use a file. A save passes them on from the file that it replaces."""
+    """A file's mode, owner, group and ACL. A save copies them from the file that it replaces."""
 
     mode: int
     owner: int
@@ -98,7 +103,7 @@ class Permissions:
 
     @staticmethod
     def of_first(paths: Iterable[Path]) -> "Permissions | None":
-        """The permissions of the first of these files that exists."""
+        """Returns the permissions of the first regular file among `paths`, or None."""
         for path in paths:
             try:
                 status = path.stat()
@@ -112,18 +117,21 @@ class Permissions:
         return None
 
     def apply(self, fd: int) -> None:
-        """Gives them to an open file, as far as this user and the file system can."""
+        """Sets these permissions on an open file, as far as the user and the file system may."""
         with contextlib.suppress(OSError):
             os.fchown(fd, -1, self.group)
         with contextlib.suppress(OSError):
             if self.acl is None:
-                os.removexattr(fd, _ACL)  # The file may have inherited one from its folder.
+                # The new file may have inherited an ACL from its folder.
+                os.removexattr(fd, _ACL)
             else:
                 os.setxattr(fd, _ACL, self.acl)
         mode = self.mode
-        if os.fstat(fd).st_gid != self.group:  # Another group gets no more than everyone has.
+        # If the group could not be set, the file's own group gets no more than all others have.
+        if os.fstat(fd).st_gid != self.group:
             mode &= 0o707 | (mode & 0o7) << 3
         with contextlib.suppress(OSError):
             os.fchmod(fd, mode)
-        with contextlib.suppress(OSError):  # Only root may give a file away.
+        # Only root may change a file's owner.
+        with contextlib.suppress(OSError):
             os.fchown(fd, self.owner, -1)

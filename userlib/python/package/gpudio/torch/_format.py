@@ -22,12 +22,17 @@ class FormatError(SafetensorError, ValueError):  # type: ignore[misc,unused-igno
     """A model or checkpoint is truncated, inconsistent or in another format."""
 
 
-_MAX_JSON = 100_000_000  # The format's limit for a header. We apply it to an index as well.
+# The format limits a header to this many bytes. The same limit is applied to an index.
+_MAX_JSON = 100_000_000
+# A file starts with the length of its JSON header, in this many bytes.
 _LENGTH_BYTES = 8
+# This much of a file's start is enough to recognize the other formats below.
 _HEAD_BYTES = 512
+# Under this key, an index's metadata identifies the unsharded file that the index replaces.
 _REPLACES = "gpudio_replaces"
 _PICKLE = "is from torch.save, not a safetensors file: load it with torch.load"
-# How the files begin that people take for models, and what to do with each.
+# People mistake these kinds of file for models. Each pattern matches the start of one, and maps to
+# the error message for it.
 _OTHER_FORMATS = {
     rb"PK\x03\x04.*/data\.pkl": _PICKLE,
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46": _PICKLE,
@@ -69,7 +74,7 @@ Entry = tuple[str, list[int], int]
 
 
 def read_header(file: _native.File, path: Path) -> dict[str, Entry]:
-    """The tensors of a file, in the order of their data, checked against the file's size."""
+    """Returns a file's tensors in the order of their data, checked against the file's size."""
     fd = file.fileno()
     size = os.fstat(fd).st_size
     head = os.pread(fd, _HEAD_BYTES, 0)
@@ -95,15 +100,18 @@ def read_header(file: _native.File, path: Path) -> dict[str, Entry]:
 
 
 def _refuse_other_format(path: Path, head: bytes) -> None:
-    if head[_LENGTH_BYTES - 4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{":  # Any length may come first.
+    """Raises FormatError, with advice, if `head` is the start of a known other kind of file."""
+    # A safetensors file starts with a length under 4 GiB and a "{". The low bytes of that length
+    # may look like another format's signature by chance.
+    if head[_LENGTH_BYTES - 4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{":
         return
-    for pattern, verdict in _OTHER_FORMATS.items():
+    for pattern, message in _OTHER_FORMATS.items():
         if re.match(pattern, head, re.DOTALL):
-            raise FormatError(f"{path} {verdict}")
+            raise FormatError(f"{path} {message}")
 
 
 def layout_of(path: Path, name: str, entry: Entry) -> torch.Tensor:
-    """A tensor without data that has the entry's shape and dtype."""
+    """Returns a meta tensor, which holds no data, with the entry's shape and dtype."""
     code, shape, _ = entry
     if code not in _DTYPES:
         raise FormatError(f"{path}: PyTorch {torch.__version__} has no dtype {code} for {name!r}")
@@ -120,7 +128,7 @@ def layout_of(path: Path, name: str, entry: Entry) -> torch.Tensor:
 def build_header(
     tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None
 ) -> tuple[bytes, list[str]]:
-    """The first bytes of a file of these tensors, and the order in which their data follows."""
+    """Returns a file's bytes up to its data, and the tensors' names in the order of that data."""
     entries = []
     for name, tensor in tensors.items():
         code, shape = _CODES.get(tensor.dtype), list(tensor.shape)
@@ -137,7 +145,7 @@ def build_header(
 
 
 def _fingerprint(path: Path) -> str | None:
-    """Tells a file from one that takes its name later. None if there is no such file."""
+    """Returns text that tells this file from a later one of its name, or None if it is missing."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -146,7 +154,11 @@ def _fingerprint(path: Path) -> str | None:
 
 
 def build_index(shards: Mapping[str, str], total_size: int, unsharded: Path) -> bytes:
-    """An index. It notes the unsharded file that it replaces, which a kill may leave beside it."""
+    """Returns the JSON of an index. `shards` maps each tensor's name to its file's name.
+
+    A kill can leave the old `unsharded` file beside the new index. The index records that file's
+    fingerprint, so that a load knows it to be obsolete.
+    """
     metadata: dict[str, object] = {"total_size": total_size}
     if old := _fingerprint(unsharded):
         metadata[_REPLACES] = old
@@ -154,7 +166,7 @@ def build_index(shards: Mapping[str, str], total_size: int, unsharded: Path) -> 
 
 
 def replaces(index: Path, unsharded: Path) -> bool:
-    """Whether the index was saved to take the place of this very file."""
+    """Whether `index` was saved to replace `unsharded`, which has not changed since."""
     metadata = _read_json(index).get("metadata")
     return isinstance(metadata, dict) and metadata.get(_REPLACES, "") == _fingerprint(unsharded)
 
@@ -172,7 +184,7 @@ def _read_json(path: Path) -> dict[str, object]:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """For each tensor of a sharded model, the path of its shard relative to the index."""
+    """Returns the path of each tensor's shard, relative to the index, by the tensor's name."""
     shards = _read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
         raise FormatError(f'{path} has no "weight_map" from tensor names to file names')

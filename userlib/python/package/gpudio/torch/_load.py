@@ -17,12 +17,24 @@ from ._format import FormatError, layout_of, read_header, read_index
 from ._model_folder import find_model
 from ._reader import Reader, Stored
 
-_ATTEMPTS = 5
+# A load starts again if a save replaces the model's index meanwhile, up to this many attempts.
+_MAX_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a tensor that is split along `dim` as `torch.chunk` splits it."""
+    """One rank's part of a tensor, for the `slices` of `load_file`.
+
+    The tensor is split as `torch.chunk` splits it, so the last parts may be shorter, or empty.
+
+    Args:
+        dim: the dimension to split.
+        rank: which part to take, from 0.
+        world_size: the number of parts.
+
+    Raises:
+        ValueError: `rank` is negative, or not less than `world_size`.
+    """
 
     dim: int
     rank: int
@@ -52,25 +64,33 @@ def load_file(
     Args:
         filename: a `.safetensors` file, the index of a sharded model, or a folder with either.
         device: where the tensors go. With "meta", only the headers are read.
-        keys: the names to load, or a test for a name. All by default.
-        slices: the part of each tensor to load, by name or as a function of name and shape.
-            A part is a `Shard`, an index such as `numpy.s_[:, 10:20]`, or None for the whole.
-        variant: which of a folder's variants to load, such as "fp16". By default it is
-            the plain model, or else the only variant.
+        keys: the names to load, or a function that says whether to load a name. All by default.
+        slices: the part of each tensor to load, by name or as a function of name and shape. A part
+            is a `Shard`, an index such as `numpy.s_[:, 10:20]`, or None for the whole.
+        variant: which of a folder's variants to load, such as "fp16". By default it is the plain
+            model, or else the only variant.
         backend: accepted as safetensors accepts it, and ignored.
 
+    Returns:
+        The tensors by name. Each one owns its memory.
+
     Raises:
-        FormatError: a file is truncated or inconsistent.
+        FormatError: a file is truncated, inconsistent or in another format.
+        FileNotFoundError: the model, its variant or one of its shards is missing.
         KeyError: `keys` or `slices` names a tensor that the model lacks.
+        IndexError: a part does not fit its tensor.
+        ValueError: `filename` is a URL, or a folder with several models that could be meant.
+        OSError: a read failed, or saves kept replacing the model during the load.
     """
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     selection = _Selection(keys, slices)
     given = Path(local_path(filename))
     if variant is not None and given.is_file():
         raise ValueError(f"variant chooses among a folder's files, but {given} is a file")
-    for _ in range(_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         path = find_model(given, variant) if given.is_dir() else given
-        # A save that commits meanwhile removes the old files, and may use their names again.
+        # A save that commits during the load removes the old shards, and a further save may reuse
+        # their names. So the outcome counts only if the index has not changed.
         before = _identity(path)
         try:
             tensors = _load(path, device, selection)
@@ -81,7 +101,7 @@ def load_file(
             if _identity(path) == before:
                 return tensors
             del tensors
-    raise OSError(f"{given} was saved again during each of {_ATTEMPTS} attempts to load it")
+    raise OSError(f"{given} was saved again during each of {_MAX_ATTEMPTS} attempts to load it")
 
 
 def _is_index(path: Path) -> bool:
@@ -89,7 +109,10 @@ def _is_index(path: Path) -> bool:
 
 
 def _identity(path: Path) -> tuple[int, bytes] | None:
-    """Changes when a save replaces an index. None for other files, which are opened only once."""
+    """Returns a value that changes when a save replaces the index at `path`.
+
+    Returns None for a single file: it is opened only once, so a save cannot mix two versions.
+    """
     if not _is_index(path):
         return None
     with open(path, "rb") as index:
@@ -110,7 +133,7 @@ def _load(path: Path, device: torch.device, selection: "_Selection") -> dict[str
                     raise FormatError(f"{path} puts {missing[0]!r} in {shard}, which lacks it")
             for name, entry in header.items():
                 if name in wanted:
-                    layout = selection.cut(name, layout_of(shard, name, entry))
+                    layout = selection.slice_of(name, layout_of(shard, name, entry))
                     tensors[name] = torch.empty(layout.shape, dtype=layout.dtype, device=device)
                     reader.read(Stored(file, shard, entry[2], layout), tensors[name])
     return tensors
@@ -128,7 +151,7 @@ class _Selection:
         self._slices: Slices = {} if slices is None else slices
 
     def choose(self, path: Path, names: Iterable[str]) -> set[str]:
-        """The wanted ones among all the names of a model."""
+        """Returns the wanted names among a model's `names`. A missing one is a KeyError."""
         present = set(names)
         named = set() if callable(self._slices) else set(self._slices)
         if isinstance(self._keys, set):
@@ -139,8 +162,8 @@ class _Selection:
             return set(filter(self._keys, present))
         return present if self._keys is None else self._keys
 
-    def cut(self, name: str, layout: torch.Tensor) -> torch.Tensor:
-        """The wanted part of a tensor, as a view."""
+    def slice_of(self, name: str, layout: torch.Tensor) -> torch.Tensor:
+        """Returns the wanted part of a meta tensor as a view, whose strides locate its values."""
         slices = self._slices
         part = slices(name, layout.shape) if callable(slices) else slices.get(name)
         if part is None:
@@ -151,7 +174,8 @@ class _Selection:
                 step = -(-length // part.world_size)
                 start = min(part.rank * step, length)
                 return layout.narrow(part.dim, start, min(step, length - start))
-            # Any other index makes a copy, which no longer says where the values lie.
+            # Advanced indexing would make a copy, whose strides do not locate the values in the
+            # file.
             given = part if isinstance(part, tuple) else (part,)
             axes = tuple(map(_plain_axis, given))
             if not all(type(axis) in (int, slice, EllipsisType) for axis in axes):
@@ -163,12 +187,12 @@ class _Selection:
 
 
 def _plain_axis(axis: _Axis) -> _Axis:
-    """NumPy's integers as Python's. A bool is no index."""
+    """Converts a NumPy integer to an int. A bool stays as it is, so that it is refused."""
     return int(axis) if isinstance(axis, Integral) and not isinstance(axis, bool) else axis
 
 
 def _shards(path: Path, selection: _Selection) -> Mapping[Path, set[str] | None]:
-    """The files to read, each with the wanted tensors that the index puts in it."""
+    """Returns the files to read, each with its wanted tensors, or None if there is no index."""
     if not _is_index(path):
         return {path: None}
     index = read_index(path)

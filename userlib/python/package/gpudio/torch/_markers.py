@@ -1,6 +1,12 @@
-"""The hidden files of a save in flight. Each one's name says which process it belongs to.
+"""Marker files, by which saves to one folder find each other across processes and machines.
 
-They take the place of `flock`, which some file systems lack and others keep to one machine.
+They take the place of `flock`, which some file systems lack and others keep to one machine. A
+marker is called `.gpudio-SCOPE-TAG-SYSTEM-PID.KIND`, so one listing of the folder tells everything
+about it. The kinds are:
+
+- "lock": the folder's lock, from `locked`.
+- "tmp": the temporary file of an `AtomicFile`. It is the only kind that holds data.
+- "tagged", "untagged", "committed" and "note": the leases and notes of `_transaction`.
 """
 
 import contextlib
@@ -19,23 +25,26 @@ from typing import Self
 from ._filesystem import names_in
 
 WHOLE_FOLDER = "all"
-"""The scope that overlaps every other."""
+"""This scope overlaps every other scope."""
 
 _NAME = re.compile(r"\.gpudio-(\w+)-([0-9a-f]+)-([0-9a-f]+)-(\d{1,9})\.([a-z]+)")
 _HEARTBEAT_SECONDS = 60
 _EXPIRY_SECONDS = 3600
-# A lock is held for a few renames, so one that stays this long has lost its process.
-_LOCK_PATIENCE_SECONDS = 10.0
+# A lock is held only for a few renames, so one that stays this long is taken to have no owner.
+_LOCK_TIMEOUT_SECONDS = 10.0
 
 
 def digest(text: str) -> str:
-    """Eight characters that stand for `text` in a file name."""
+    """Returns a hash of `text` in eight hex digits, for use in a file name."""
     return hashlib.blake2s(os.fsencode(text), digest_size=4).hexdigest()
 
 
 @functools.cache
-def this_system() -> str:
-    """A name that all processes share which can see each other's ids."""
+def system_id() -> str:
+    """Returns an ID of this boot and PID namespace.
+
+    Processes with the same ID can check each other's PIDs. Without /proc the ID is random.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return digest(boot) + digest(os.readlink("/proc/self/ns/pid"))
@@ -45,11 +54,26 @@ def this_system() -> str:
 
 @dataclass(frozen=True)
 class Marker:
-    """A hidden file that belongs to a process: a lease, a note, a lock or a draft."""
+    """A hidden file that belongs to one process. The object is only its name, and may outlive it.
+
+    A marker's file is in one of these states:
+
+    - Live: its process may still need it. The heartbeat touches leases and temporary files every
+      minute to show that.
+    - Abandoned: its process is known to have ended, or it has not been touched for an hour. Any
+      save may remove it.
+
+    These races are allowed:
+
+    - A process that is suspended for an hour looks abandoned. Its save then fails when it finds its
+      marker gone.
+    - If a dead process's PID is reused, its markers look live until the hour is over.
+    - Several saves may remove the same abandoned marker.
+    """
 
     folder: Path
     scope: str
-    """The part of the folder that it concerns: one model, or one rank's files."""
+    """The scope is the part of the folder that the marker concerns: a model, a rank, or all."""
     tag: str
     system: str
     pid: int
@@ -57,12 +81,12 @@ class Marker:
 
     @classmethod
     def own(cls, folder: Path, kind: str, scope: str = WHOLE_FOLDER, tag: str = "") -> Self:
-        """A marker of this process. Its file does not exist yet."""
-        return cls(folder, scope, tag or secrets.token_hex(6), this_system(), os.getpid(), kind)
+        """Returns a marker of this process, by default with a random tag. It creates no file."""
+        return cls(folder, scope, tag or secrets.token_hex(6), system_id(), os.getpid(), kind)
 
     @classmethod
     def among(cls, folder: Path, names: Iterable[str]) -> list[Self]:
-        """The markers among a folder's entries."""
+        """Returns the markers among `names`, which are entries of `folder`."""
         matches = filter(None, map(_NAME.fullmatch, names))
         return [cls(folder, m[1], m[2], m[3], int(m[4]), m[5]) for m in matches]
 
@@ -74,27 +98,29 @@ class Marker:
         return scope == self.scope or WHOLE_FOLDER in (scope, self.scope)
 
     def create(self) -> Self:
-        """Creates its file, empty."""
+        """Creates the marker's file, empty."""
         os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666))
         return self
 
-    def turn_into(self, kind: str) -> Self:
-        """Renames its file."""
+    def change_kind(self, kind: str) -> Self:
+        """Renames the marker's file to another kind, and returns the new marker."""
         changed = replace(self, kind=kind)
         os.rename(self.path, changed.path)
         return changed
 
     def remove(self) -> None:
-        """Removes its file if it can."""
+        """Removes the marker's file if it can, and never raises OSError."""
         try:
             self.path.unlink(missing_ok=True)
-        except OSError:  # Where nothing can be removed, a lock must at least stop being one.
+        except OSError:
+            # Some file systems can rename but not remove. Renaming at least releases a lock or
+            # lease.
             with contextlib.suppress(OSError):
-                self.turn_into("tmp")
+                self.change_kind("tmp")
 
     def process_has_ended(self) -> bool:
-        """Whether its process is known to be gone, which only its own system can tell."""
-        if self.system != this_system():
+        """Whether the owner is known to have ended. Only a process on the same system can tell."""
+        if self.system != system_id():
             return False
         try:
             os.kill(self.pid, 0)
@@ -103,7 +129,10 @@ class Marker:
         return False
 
     def is_abandoned(self, now: float) -> bool:
-        """Whether its process or its heartbeat has ended. `now` is the file system's time."""
+        """Whether the owner has ended, or has stopped touching the file.
+
+        `now` is the file system's time, since the clocks of machines may differ.
+        """
         try:
             return self.process_has_ended() or now - self.path.stat().st_mtime > _EXPIRY_SECONDS
         except OSError:
@@ -112,9 +141,17 @@ class Marker:
 
 @contextlib.contextmanager
 def locked(folder: Path, scope: str) -> Iterator[float]:
-    """Keeps other saves of the scope out of such a block. Yields the file system's time.
+    """Holds the folder's lock for `scope` during a `with` block. Yields the file system's time.
 
-    Each contender creates its lock and then looks for others, so two never both see none.
+    A contender creates its own lock file, and then lists the folder. If it sees no other lock of an
+    overlapping scope, it holds the lock. Otherwise it removes its file, waits a random time and
+    tries again. Each creates before it lists, so two contenders cannot both miss the other.
+
+    These races are allowed:
+
+    - Two contenders may see each other, and both back off.
+    - A lock that a contender has seen for ten seconds is broken, even if its holder is only slow.
+    - In a folder that may not be listed, contenders cannot see each other, so nobody waits.
     """
     first_seen: dict[Marker, float] = {}
     pause = 0.002
@@ -126,7 +163,7 @@ def locked(folder: Path, scope: str) -> Iterator[float]:
             for other in Marker.among(folder, names_in(folder)):
                 if other.kind == "lock" and other != own and other.overlaps(scope):
                     age = time.monotonic() - first_seen.setdefault(other, time.monotonic())
-                    if other.process_has_ended() or age > _LOCK_PATIENCE_SECONDS:
+                    if other.process_has_ended() or age > _LOCK_TIMEOUT_SECONDS:
                         other.remove()
                     else:
                         contended = True
@@ -135,18 +172,25 @@ def locked(folder: Path, scope: str) -> Iterator[float]:
                 return
         finally:
             own.remove()
-        if own.path.exists():  # Each attempt would leave one more lock, and wait for it.
+        # If the lock file cannot go, each attempt would leave one more, and then wait for it.
+        if own.path.exists():
             raise PermissionError(
                 f"files in {folder} can be neither removed nor renamed, so no save can commit "
                 "there: save to another file system, and copy the result"
             )
-        time.sleep(secrets.SystemRandom().uniform(0, pause))  # The program's seeds stay untouched.
-        # Hundreds of ranks with a fixed pause would hardly ever find the lock free.
+        # SystemRandom leaves the state of the program's seeded generator alone.
+        time.sleep(secrets.SystemRandom().uniform(0, pause))
+        # The pause grows with the contention: with a fixed one, hundreds of ranks would hardly ever
+        # find the lock free.
         pause = min(2 * pause, 0.25 * len(first_seen))
 
 
 class _Heartbeat:
-    """Touches this process's markers, so that other machines know them to be in use."""
+    """Touches this process's markers every minute, so that other machines see that they are live.
+
+    The thread starts with the first marker and never stops. It may touch a marker that has just
+    been removed or renamed, and ignores that error. A forked child starts with no markers.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -160,7 +204,8 @@ class _Heartbeat:
         if self._running.acquire(blocking=False):
             try:
                 threading.Thread(target=self._run, name="gpudio-heartbeat", daemon=True).start()
-            except RuntimeError:  # The interpreter is ending, and its last save must go on.
+            except RuntimeError:
+                # No thread can start while the interpreter exits, and a last save must still work.
                 self._running.release()
 
     def discard(self, marker: Marker) -> None:
@@ -176,4 +221,4 @@ class _Heartbeat:
 
 heartbeat = _Heartbeat()
 os.register_at_fork(after_in_child=heartbeat.reset)
-os.register_at_fork(after_in_child=this_system.cache_clear)
+os.register_at_fork(after_in_child=system_id.cache_clear)

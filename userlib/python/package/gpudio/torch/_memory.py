@@ -1,4 +1,4 @@
-"""What the engine must know about a tensor's memory before it may touch it."""
+"""Tells whether and when the engine may access a tensor's memory directly."""
 
 from collections.abc import Iterable
 
@@ -19,14 +19,15 @@ def is_addressable(tensor: torch.Tensor) -> bool:
 
 
 def nearest_device(tensor: torch.Tensor) -> torch.device:
-    """The tensor's own device if the engine can reach it, and otherwise the CPU."""
+    """Returns the device for a staging copy of `tensor`: its GPU if it has one, or else the CPU."""
     return tensor.device if tensor.is_cuda else torch.device("cpu")
 
 
-def await_streams(tensors: Iterable[torch.Tensor]) -> None:
+def synchronize_streams(tensors: Iterable[torch.Tensor]) -> None:
     """Waits for the current stream of each GPU that holds one of the tensors.
 
-    A new tensor needs it too: PyTorch's allocator reuses memory that queued kernels still use.
+    Even a newly allocated tensor needs this, because PyTorch's allocator hands out memory that
+    queued kernels are still using.
     """
     for gpu in {tensor.get_device() for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(gpu).synchronize()

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from ._format import FormatError, read_index, replaces
 
-_STEM = r"(?!\._)(?P<stem>.+?)"  # macOS keeps a "._" file beside each file on foreign disks.
+# The stem must not start with "._": macOS keeps metadata in such files on foreign file systems.
+_STEM = r"(?!\._)(?P<stem>.+?)"
 _VARIANT = r"(?:\.(?P<variant>[a-z]\w*))?"
 _NUMBER = r"-(?P<number>\d{5,})-of-(?P<count>\d{5,})"
+# This is the tag that gpudio puts in shard names when the usual names are taken.
 _TAG = r"(?:-[0-9a-f]{12}|-[0-9a-f]{20})?"
-# Each kind of file, in each place that some library has put the variant. The first match counts.
+# Libraries disagree on where the variant goes in a name, so a kind of file has a pattern for each
+# place. The first pattern that matches counts.
 _PATTERNS = [
     (kind, re.compile(f"{_STEM}{pattern}", re.IGNORECASE))
     for kind, pattern in [
@@ -32,27 +35,30 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 @dataclass
 class _Model:
-    """The files of one stem and variant."""
+    """The files that share one stem, such as "model", and one variant, such as "fp16"."""
 
     stem: str
     variant: str | None
     indexes: list[Path] = field(default_factory=list)
-    wholes: list[Path] = field(default_factory=list)
+    unsharded: list[Path] = field(default_factory=list)
     shards: list[tuple[Path, int]] = field(default_factory=list)
-    """Each shard that no index names, with the number of shards in its set."""
+    """These are the shards that no index names, each with the shard count from its name."""
 
     def preference(self) -> tuple[bool, bool, bool]:
-        """Ranks the models of a folder: a visible one, one with an index, one of the usual name."""
+        """Returns a key that is greatest for the model that a load should choose.
+
+        A model that is not hidden comes first, then one with an index, then one of a usual name.
+        """
         usual = self.stem in _USUAL_STEMS
         indexed = bool(self.indexes) and (usual or not all(map(_is_stale, self.indexes)))
         return not self.stem.startswith("."), indexed, usual
 
     def files(self) -> list[Path]:
-        return self.indexes + self.wholes or [path for path, _ in self.shards]
+        return self.indexes + self.unsharded or [path for path, _ in self.shards]
 
 
 def find_model(folder: Path, variant: str | None) -> Path:
-    """The file or index to load. Where either of two could be meant, that is an error."""
+    """Returns the file or index to load. Raises ValueError if several models could be meant."""
     names = sorted(os.listdir(folder))
     models = _models(folder, names)
     if not models:
@@ -74,11 +80,14 @@ def find_model(folder: Path, variant: str | None) -> Path:
     if len(models) > 1:
         only_variants = len({model.stem for model in models}) == 1
         files = [model.files()[0] for model in models]
-        raise _several(folder, files, "pass variant=, or name one" if only_variants else "name one")
+        raise _ambiguity_error(
+            folder, files, "pass variant=, or name one" if only_variants else "name one"
+        )
     return _file_of(folder, models[0])
 
 
 def _models(folder: Path, names: Iterable[str]) -> list[_Model]:
+    """Groups a folder's files into models. A file that an index names is no model of its own."""
     found = []
     for name in names:
         for kind, pattern in _PATTERNS:
@@ -88,7 +97,8 @@ def _models(folder: Path, names: Iterable[str]) -> list[_Model]:
     indexed: set[Path] = set()
     for kind, _, path in found:
         if kind == "index":
-            with contextlib.suppress(OSError, FormatError):  # It matters only if it is chosen.
+            # A bad index is an error only if the load goes on to choose it.
+            with contextlib.suppress(OSError, FormatError):
                 indexed |= _shards_of(path)
     models: dict[tuple[str, str | None], _Model] = {}
     for kind, match, path in found:
@@ -99,7 +109,7 @@ def _models(folder: Path, names: Iterable[str]) -> list[_Model]:
         if kind == "shard":
             model.shards.append((path, int(match["count"])))
         else:
-            (model.indexes if kind == "index" else model.wholes).append(path)
+            (model.indexes if kind == "index" else model.unsharded).append(path)
     return list(models.values())
 
 
@@ -108,7 +118,7 @@ def _shards_of(index: Path) -> set[Path]:
 
 
 def _is_stale(index: Path) -> bool:
-    """Whether all its shards are gone, as when transformers saves one file over them."""
+    """Whether all of an index's shards are gone, as after transformers saves one file over them."""
     try:
         return not any(map(Path.exists, _shards_of(index)))
     except (OSError, FormatError):
@@ -116,13 +126,17 @@ def _is_stale(index: Path) -> bool:
 
 
 def _file_of(folder: Path, model: _Model) -> Path:
-    files = model.indexes + model.wholes
+    """Returns the model's index or single file, passing over the leftovers of earlier saves."""
+    files = model.indexes + model.unsharded
     if len(files) > 1:
         stale = list(filter(_is_stale, model.indexes))
-        stale += [old for old in model.wholes if any(replaces(new, old) for new in model.indexes)]
+        stale += [
+            old for old in model.unsharded if any(replaces(new, old) for new in model.indexes)
+        ]
         files = [path for path in files if path not in stale] or files
-    if len(files) > 1:  # Loaders disagree on which counts, and either may be the older.
-        raise _several(folder, files, "name one, or remove the older")
+    # Loaders disagree on which of several files counts, and any of them may be the older.
+    if len(files) > 1:
+        raise _ambiguity_error(folder, files, "name one, or remove the older")
     if files:
         return files[0]
     path, count = model.shards[0]
@@ -134,13 +148,13 @@ def _file_of(folder: Path, model: _Model) -> Path:
     )
 
 
-def _several(folder: Path, files: list[Path], advice: str) -> ValueError:
+def _ambiguity_error(folder: Path, files: list[Path], advice: str) -> ValueError:
     names = ", ".join(file.name for file in files[:5])
     return ValueError(f"{folder} holds several models ({names}): {advice}")
 
 
 def _hint(folder: Path, names: list[str]) -> str:
-    """What else a folder without a model holds."""
+    """Returns the end of the error for a folder without a model: what it holds instead."""
     visible = [name for name in names if not name.startswith(".")]
     if any(name.endswith(".distcp") for name in visible):
         return ", but a distributed checkpoint: load it with gpudio.torch.checkpoint"

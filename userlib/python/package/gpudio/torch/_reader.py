@@ -1,4 +1,16 @@
-"""Reads tensors, and strided parts of them, from files in large overlapping batches."""
+"""Reads tensors, and strided parts of them, from files in large batches.
+
+`Reader.read` plans each tensor's requests in one of three ways:
+
+- Contiguous values that the target can take as they are go straight into it, in one request.
+- Values that span little and have only small gaps are read, gaps included, into scratch memory.
+  PyTorch then copies them to the target, and converts their dtype and strides.
+- Anything else is halved along the dimension with the largest stride, and each half is planned in
+  the same way.
+
+Requests collect in a batch, which is submitted once it is full. Several batches are in flight while
+the caller goes on allocating tensors.
+"""
 
 import contextlib
 from collections import deque
@@ -10,35 +22,38 @@ import torch
 
 from .. import _native
 from ._format import FormatError
-from ._memory import MIB, await_streams, is_addressable, nearest_device
+from ._memory import MIB, is_addressable, nearest_device, synchronize_streams
 
 # Batches start small and double, so that reading overlaps the allocation of later tensors.
 _FIRST_BATCH_BYTES = 64 * MIB
-_LARGEST_BATCH_BYTES = 1024 * MIB
-_BATCH_REQUESTS = 4096
-# These two bound the open files and the scratch memory.
-_BATCH_FILES = 16
+_MAX_BATCH_BYTES = 1024 * MIB
+_MAX_BATCH_REQUESTS = 4096
+# Each batch keeps its files open and has at most one scratch buffer. These limits therefore bound
+# the open files and the scratch memory.
+_MAX_BATCH_FILES = 16
 _MAX_BATCHES = 3
 _SCRATCH_BYTES = 32 * MIB
-# A smaller gap between the rows of a slice is read and dropped: that beats a request for each row.
-_SKIPPED_GAP = 256 << 10
+# A gap of at least this size between a slice's rows is skipped. A smaller gap is read and dropped,
+# which is faster than a request for each row.
+_MIN_SKIPPED_GAP = 256 << 10
+# This is an integer dtype for each element size, for copies that only move bytes.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A tensor in a file."""
+    """The location of a tensor's values in a file."""
 
     file: _native.File
     path: Path
     offset: int
-    """Where its storage begins."""
+    """This is the offset in the file at which the tensor's storage begins."""
     layout: torch.Tensor
-    """A tensor without data, for the dtype, shape, strides and offset within the storage."""
+    """This meta tensor gives the dtype, the shape, the strides and the offset in the storage."""
 
 
 def span(layout: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Returns the number of bytes from a tensor's first element to the end of its last."""
     if layout.numel() == 0:
         return 0
     last = sum((n - 1) * stride for n, stride in zip(layout.shape, layout.stride(), strict=True))
@@ -46,8 +61,11 @@ def span(layout: torch.Tensor) -> int:
 
 
 @dataclass
-class _Round:
-    """One batch, and the copies out of scratch memory that follow it."""
+class _ReadBatch:
+    """The reads that are submitted together, and the copies out of scratch that follow them.
+
+    Each read is a source and the memory that it fills. Each copy is a target and its values.
+    """
 
     reads: list[tuple[Stored, torch.Tensor]] = field(default_factory=list)
     copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
@@ -58,15 +76,23 @@ class _Round:
 
 
 class Reader:
-    """Fills tensors from files. They are complete after `flush`, or the `with` block."""
+    """Fills tensors from files. They are complete after `flush`, or after the `with` block.
+
+    A batch is first collecting, then in flight, and then finished: its byte counts are checked and
+    its copies are queued. Reads in flight have no order, so the caller must flush between reads to
+    the same memory. A `Reader` serves one thread.
+    """
 
     def __init__(self) -> None:
-        self._next = _Round()
+        self._next = _ReadBatch()
         self._batch_bytes = _FIRST_BATCH_BYTES
-        self._in_flight: deque[tuple[_Round, _native.Batch]] = deque()
+        self._in_flight: deque[tuple[_ReadBatch, _native.Batch]] = deque()
 
     def read(self, source: Stored, target: torch.Tensor) -> None:
-        """Copies `source` to `target`, of the same shape but any dtype, strides and device."""
+        """Queues a read of `source` into `target`.
+
+        The target has the same shape, but may have any dtype, strides and device.
+        """
         layout = source.layout
         if layout.numel() == 0 or target.is_meta:
             return
@@ -75,7 +101,9 @@ class Reader:
             return
         dims = [dim for dim, length in enumerate(layout.shape) if length > 1]
         outer = max(dims, key=layout.stride, default=None)
-        if outer is None or (span(layout) <= _SCRATCH_BYTES and _gap(layout, outer) < _SKIPPED_GAP):
+        if outer is None or (
+            span(layout) <= _SCRATCH_BYTES and _gap(layout, outer) < _MIN_SKIPPED_GAP
+        ):
             self._through_scratch(source, target)
             return
         half = layout.shape[outer] // 2
@@ -97,12 +125,15 @@ class Reader:
             if failure is None:
                 self.flush()
         finally:
-            for _round, batch in self._in_flight:  # No read may land after an error is raised.
+            # Wait for the remaining reads, so that none writes to a tensor after an error is
+            # raised.
+            for _reads, batch in self._in_flight:
                 with contextlib.suppress(OSError, _native.Error):
                     batch.wait()
             self._in_flight.clear()
 
     def _through_scratch(self, source: Stored, target: torch.Tensor) -> None:
+        """Queues a read of the source's whole span into scratch, and a copy from there."""
         layout, size, device = source.layout, span(source.layout), nearest_device(target)
         scratch = self._next.scratch
         if scratch is not None and (
@@ -113,38 +144,41 @@ class Reader:
         if current.scratch is None:
             current.scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device=device)
         area = current.scratch.narrow(0, current.scratch_used, size)
+        # Each area starts at a multiple of 256 bytes, so that it can be viewed as any dtype.
         current.scratch_used += size + -size % 256
         dtype = layout.dtype
         if dtype == target.dtype and type(target) is torch.Tensor and not dtype.is_complex:
-            # PyTorch has no strided copy for some of its newer dtypes.
+            # PyTorch has no strided copy for some newer dtypes, so the values move as integers.
             dtype = _INTEGERS[dtype.itemsize]
             target = target.view(dtype)
         current.copies.append((target, area.view(dtype).as_strided(layout.shape, layout.stride())))
         self._queue(source, area)
 
     def _queue(self, source: Stored, memory: torch.Tensor) -> None:
+        """Adds a read that fills `memory` to the collecting batch, and submits that if full."""
         current = self._next
         current.reads.append((source, memory))
         current.files.add(source.file)
         current.size += memory.nbytes
         if (
             current.size >= self._batch_bytes
-            or len(current.reads) >= _BATCH_REQUESTS
-            or len(current.files) >= _BATCH_FILES
+            or len(current.reads) >= _MAX_BATCH_REQUESTS
+            or len(current.files) >= _MAX_BATCH_FILES
         ):
             self._submit()
 
     def _submit(self) -> None:
-        current, self._next = self._next, _Round()
+        """Submits the collecting batch. If too many are then in flight, waits for the oldest."""
+        current, self._next = self._next, _ReadBatch()
         if not current.reads:
             return
-        await_streams(memory for _, memory in current.reads)
+        synchronize_streams(memory for _, memory in current.reads)
         requests = [
             (source.file, _start(source), memory.data_ptr(), 0, memory.nbytes)
             for source, memory in current.reads
         ]
         self._in_flight.append((current, _native.Batch(False, requests, current.reads)))
-        self._batch_bytes = min(2 * self._batch_bytes, _LARGEST_BATCH_BYTES)
+        self._batch_bytes = min(2 * self._batch_bytes, _MAX_BATCH_BYTES)
         if len(self._in_flight) >= _MAX_BATCHES:
             self._finish_oldest()
 
@@ -158,9 +192,10 @@ class Reader:
 
 
 def _start(source: Stored) -> int:
+    """Returns the offset in the file of the source's first element."""
     return source.offset + int(source.layout.storage_offset()) * source.layout.itemsize
 
 
 def _gap(layout: torch.Tensor, dim: int) -> int:
-    """The unwanted bytes between neighbours along `dim`."""
+    """Returns the number of unwanted bytes between two neighbouring slices along `dim`."""
     return layout.stride(dim) * layout.itemsize - span(layout.narrow(dim, 0, 1))

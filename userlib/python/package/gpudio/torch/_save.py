@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from .._paths import StrPath, local_path
-from ._draft import MAX_OPEN_DRAFTS, Draft
+from ._atomic_file import MAX_OPEN_FILES, AtomicFile
 from ._filesystem import Permissions, make_folder, remove_all, sync_folder
 from ._format import build_header, build_index
 from ._shard_folder import ShardFolder
@@ -26,13 +26,20 @@ def save_file(
 ) -> None:
     """Saves tensors as one safetensors file, after the work on the current CUDA stream.
 
-    The save is atomic: if it fails or is killed, the old file stays whole.
+    The save is atomic: if it fails or is killed, the old file stays whole. Of saves that overlap,
+    the one that ends last remains.
 
     Args:
         tensors: dense, contiguous tensors on any devices, which share no memory.
         filename: the file to create or replace.
         metadata: text to keep in the header.
         sync: whether to wait until the file would outlast a power cut.
+
+    Raises:
+        ValueError: the format cannot hold a tensor or its name, or `filename` is a URL.
+        TypeError: `metadata` holds something other than strings.
+        RuntimeError: two tensors share memory.
+        OSError: the file could not be written.
     """
     _check(tensors, metadata)
     if local_path(filename).endswith("/"):
@@ -49,12 +56,24 @@ def save_sharded(
     name: str = "model",
     sync: bool = True,
 ) -> Path:
-    """Saves tensors as shards with an index, in Hugging Face's layout. Returns the index's path.
+    """Saves tensors as shards with an index, in Hugging Face's layout.
 
-    The save is atomic: the new index replaces the old one last, and only then do the old
-    shards go. Of saves that overlap, the one that began last remains.
+    The save is atomic: the new index replaces the old one last, and only then are the old shards
+    removed. Of saves that overlap, the one that began last remains.
 
-    A tensor of more than `max_shard_size` bytes gets a shard to itself.
+    Args:
+        tensors: dense, contiguous tensors on any devices, which share no memory.
+        folder: where the files go. It is created if it is missing.
+        metadata: text to keep in each shard's header.
+        max_shard_size: the most bytes of data in a shard. A larger tensor gets a shard to itself.
+        name: the stem of the file names, as in `model.safetensors.index.json`.
+        sync: whether to wait until the model would outlast a power cut.
+
+    Returns:
+        The path of the index.
+
+    Raises:
+        ValueError: `max_shard_size` or `name` is invalid. The errors of `save_file` apply too.
     """
     _check(tensors, metadata)
     if isinstance(max_shard_size, str) or max_shard_size <= 0:
@@ -68,17 +87,17 @@ def save_sharded(
         old_files = [layout.folder / shard for shard in sorted(layout.shards())]
         permissions = Permissions.of_first([*old_files, layout.unsharded])
         shards = list(zip(layout.shard_paths(transaction.tag), groups, strict=True))
-        for first in range(0, len(shards), MAX_OPEN_DRAFTS):
-            _write_files(shards[first : first + MAX_OPEN_DRAFTS], metadata, sync, permissions)
+        for first in range(0, len(shards), MAX_OPEN_FILES):
+            _write_files(shards[first : first + MAX_OPEN_FILES], metadata, sync, permissions)
         weight_map = {key: path.name for path, group in shards for key in group}
         total_size = sum(tensor.nbytes for tensor in tensors.values())
-        with Draft(layout.index, permissions) as draft:
-            draft.append(build_index(weight_map, total_size, layout.unsharded))
-            draft.close(sync=sync)
+        with AtomicFile(layout.index, permissions) as output:
+            output.append(build_index(weight_map, total_size, layout.unsharded))
+            output.close(sync=sync)
             with transaction.committing():
                 if not transaction.precedes(layout.shards()):
                     obsolete = layout.obsolete()
-                    draft.publish()
+                    output.publish()
                     if sync:
                         sync_folder(layout.folder)
                     remove_all(obsolete)
@@ -86,6 +105,7 @@ def save_sharded(
 
 
 def _split(tensors: _Tensors, limit: int) -> list[dict[str, torch.Tensor]]:
+    """Groups the tensors, in their order, into shards of at most `limit` bytes where possible."""
     groups: list[dict[str, torch.Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -103,23 +123,24 @@ def _write_files(
     sync: bool,
     permissions: Permissions | None,
 ) -> None:
+    """Writes safetensors files of one folder in parallel, and renames each into place."""
     writer = Writer()
     with contextlib.ExitStack() as stack:
-        drafts = []
+        outputs = []
         for path, tensors in files:
             header, order = build_header(tensors, metadata)
-            draft = stack.enter_context(Draft(path, permissions))
-            drafts.append(draft)
+            output = stack.enter_context(AtomicFile(path, permissions))
+            outputs.append(output)
             offset = len(header)
-            draft.resize(offset + sum(tensor.nbytes for tensor in tensors.values()))
-            writer.write_bytes(draft, 0, header)
+            output.resize(offset + sum(tensor.nbytes for tensor in tensors.values()))
+            writer.write_bytes(output, 0, header)
             for name in order:
-                writer.write_tensor(draft, offset, tensors[name])
+                writer.write_tensor(output, offset, tensors[name])
                 offset += tensors[name].nbytes
         writer.flush()
-        for draft in drafts:
-            draft.close(sync=sync)
-            draft.publish()
+        for output in outputs:
+            output.close(sync=sync)
+            output.publish()
     if sync:
         sync_folder(files[0][0].parent)
 

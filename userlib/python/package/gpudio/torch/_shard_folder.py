@@ -1,4 +1,4 @@
-"""The files of a sharded model, as a save that replaces it sees them."""
+"""The files of a sharded model, and which of them a new save of that model replaces."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ _INDEX = re.compile(r"[^.].*\.index(\..+)?\.json")
 
 @dataclass(frozen=True)
 class ShardFolder:
-    """The model `name` in a folder, about to be saved as `count` shards. It is a `Layout`."""
+    """The `Layout` of the model `name` in a folder, which is being saved as `count` shards."""
 
     folder: Path
     name: str
@@ -35,7 +35,7 @@ class ShardFolder:
         return self.folder / f"{self.name}{_SUFFIX}"
 
     def shard_paths(self, tag: str) -> list[Path]:
-        """The new shards, for a save with this tag."""
+        """Returns the paths of the new shards, for a save with this tag, which may be ""."""
         stem = f"{self.name}-{tag}" if tag else self.name
         numbers = range(1, self.count + 1)
         return [self.folder / f"{stem}-{n:05}-of-{self.count:05}{_SUFFIX}" for n in numbers]
@@ -48,17 +48,21 @@ class ShardFolder:
     def in_use(self, names: Set[str]) -> set[str]:
         return self.shards() | self._shards_of_other_models(names)
 
-    def can_go_untagged(self, names: Set[str]) -> bool:
-        # Shards without an index are not this save's to remove if it fails.
+    def can_use_untagged_names(self, names: Set[str]) -> bool:
+        # A save that fails removes all unused shards with its tag. So it may go without a tag only
+        # if every untagged shard here belongs to the index, and its own names are free.
         unknown = [name for name in names - self.shards() if self.tag_of(name) == ""]
         return not unknown and not any(path.name in names for path in self.shard_paths(""))
 
     def shards(self) -> set[str]:
-        """The files that the index names now."""
+        """Returns the names of the files that the model's index lists now."""
         return _named_by(self.index)
 
     def obsolete(self) -> list[Path]:
-        """The old model's files that bear no shard's name, and that no other model needs."""
+        """Returns the old model's files that `tag_of` does not know and no other model needs.
+
+        The transaction removes only files that are named like shards, so the save removes these.
+        """
         # Other loaders prefer an unsharded file to an index, so it must go with the old shards.
         names = {self.unsharded.name, *(name for name in self.shards() if name.endswith(_SUFFIX))}
         names -= self._shards_of_other_models(names_in(self.folder))
@@ -68,12 +72,14 @@ class ShardFolder:
         indexes = {name for name in names if _INDEX.fullmatch(name)} - {self.index.name}
         shards: set[str] = set()
         for index in indexes:
-            with contextlib.suppress(OSError):  # A neighbour's bad file must not stop this save.
+            # Another model's unreadable index must not stop this save.
+            with contextlib.suppress(OSError):
                 shards |= _named_by(self.folder / index)
         return shards
 
 
 def _named_by(index: Path) -> set[str]:
+    """Returns the files that an index names, or none if the index is missing or invalid."""
     with contextlib.suppress(FileNotFoundError, IsADirectoryError, FormatError):
         return {str(Path(name)) for name in set(read_index(index).values())}
     return set()

@@ -4,10 +4,10 @@ import re
 
 import torch
 
-_OLDEST = (2, 10)
+_MIN_VERSION = (2, 10)
 
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _MIN_VERSION:
     raise ImportError(
-        f"gpudio.torch needs PyTorch {_OLDEST[0]}.{_OLDEST[1]} or later, but this is "
+        f"gpudio.torch needs PyTorch {_MIN_VERSION[0]}.{_MIN_VERSION[1]} or later, but this is "
         f"{torch.__version__}: upgrade it, or use gpudio.File, which takes any version's tensors"
     )

@@ -1,10 +1,15 @@
 """A storage writer and reader for `torch.distributed.checkpoint`.
 
-They take the arguments of PyTorch's classes of the same names, and use the same format.
+They take the arguments of PyTorch's classes of the same names, and use the same format, so each
+side reads what the other wrote:
+
+    dcp.save(state, storage_writer=FileSystemWriter("step-100"))
+    dcp.load(state, storage_reader=FileSystemReader("step-100"))
 """
 
 import torch
 
+# The writer needs these internals of PyTorch. Importing them first gives a clear error.
 try:
     from torch.distributed.checkpoint.filesystem import (  # noqa: F401
         CURRENT_DCP_VERSION,

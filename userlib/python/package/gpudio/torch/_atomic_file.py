@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes a file under a temporary name and renames it, so that it appears whole or not at all."""
 
 import contextlib
 import errno
@@ -13,15 +13,25 @@ from .. import _native
 from ._filesystem import UNSUPPORTED, Permissions, if_supported, names_in, remove_all, replace
 from ._markers import WHOLE_FOLDER, Marker, heartbeat
 
-MAX_OPEN_DRAFTS = 16
+# A save writes at most this many files at once, which bounds its descriptors.
+MAX_OPEN_FILES = 16
 
 
-class Draft:
-    """A new file that takes the name `path` in one step, at `publish`.
+class AtomicFile:
+    """A new file that takes the name `path` in one step. Use it as a context manager.
 
-    Until then it has no name where the file system allows that, so a kill leaves nothing behind.
-    It gets the permissions of the file that it replaces, or else `permissions`.
-    If it is abandoned, the next save of `scope` removes it.
+    It passes through these states:
+
+    - Open: the file takes writes. Where O_TMPFILE works it has no name, so a kill leaves nothing
+      behind. Elsewhere it has a hidden temporary name.
+    - Closed: after `close`, the complete file has the temporary name.
+    - Published: `publish` has renamed it to `path`.
+
+    Leaving the `with` block before `publish` removes the file. If the process is killed instead, a
+    later save removes it: the temporary name is a `Marker` of `scope`. Several writers may race for
+    one `path`, and the last to publish wins.
+
+    The file gets the permissions of the file that it replaces, or else `permissions`.
     """
 
     def __init__(
@@ -31,8 +41,8 @@ class Draft:
         self.path = path
         self._permissions = Permissions.of_first([path]) or permissions
         self._marker = Marker.own(path.parent, "tmp", scope)
-        fd = _open_nameless(path.parent, self._mode)
-        self._nameless = fd is not None
+        fd = _open_tmpfile(path.parent, self._mode)
+        self._is_tmpfile = fd is not None
         if fd is None:
             fd = self._open_named()
         try:
@@ -46,7 +56,7 @@ class Draft:
                 self._permissions.apply(fd)
             self.append_only = not _can_resize(fd)
             """A file system that cannot resize a file, such as HDFS, takes bytes only in order."""
-            _remove_abandoned_drafts(path.parent, os.fstat(fd).st_mtime)
+            _remove_abandoned_temp_files(path.parent, os.fstat(fd).st_mtime)
         except BaseException:
             self.__exit__()
             raise
@@ -66,17 +76,17 @@ class Draft:
             raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
 
     def close(self, *, sync: bool) -> None:
-        """Ends the writing. With `sync`, the data outlasts a power cut."""
+        """Closes the file under its temporary name. With `sync`, the data outlasts a power cut."""
         fd = self.file.fileno()
         if sync:
             with if_supported():
                 os.fsync(fd)
-        if self._nameless:
-            self._give_name(fd, sync)
+        if self._is_tmpfile:
+            self._link(fd, sync)
         self.file.close()
 
     def publish(self) -> None:
-        """Replaces whatever is at `path` with the closed draft. The caller syncs the folder."""
+        """Renames the closed file over whatever is at `path`. The caller syncs the folder."""
         replace(self._marker.path, self.path)
 
     def __enter__(self) -> Self:
@@ -93,6 +103,7 @@ class Draft:
         return 0o666 if self._permissions is None else self._permissions.mode
 
     def _open_named(self) -> int:
+        """Creates the file under its temporary name, write-only if the file system insists."""
         flags = os.O_CREAT | os.O_EXCL
         try:
             return os.open(self._marker.path, flags | os.O_RDWR, self._mode)
@@ -101,9 +112,11 @@ class Draft:
                 raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
         return os.open(self._marker.path, os.O_CREAT | os.O_WRONLY, self._mode)
 
-    def _give_name(self, fd: int, sync: bool) -> None:
+    def _link(self, fd: int, sync: bool) -> None:
+        """Gives an O_TMPFILE file its temporary name, or copies it there if linking fails."""
         with if_supported():
-            # Only with a folder's descriptor does Python call linkat, which can follow this link.
+            # Only linkat can follow the link in /proc, and Python calls it only when given a
+            # dir_fd. The path is absolute, so the kernel ignores which descriptor that is.
             os.link(f"/proc/self/fd/{fd}", self._marker.path, src_dir_fd=fd)
             return
         with open(fd, "rb", closefd=False) as source, open(self._open_named(), "wb") as copy:
@@ -127,7 +140,8 @@ def _require_regular(path: Path) -> None:
         raise kind(f"{path} is not a regular file, so a save cannot replace it")
 
 
-def _open_nameless(folder: Path, mode: int) -> int | None:
+def _open_tmpfile(folder: Path, mode: int) -> int | None:
+    """Opens a file without a name in `folder`. Returns None without O_TMPFILE or /proc."""
     if not os.path.isdir("/proc/self/fd"):
         return None
     try:
@@ -140,18 +154,24 @@ def _open_nameless(folder: Path, mode: int) -> int | None:
 
 def _can_resize(fd: int) -> bool:
     with if_supported():
-        os.ftruncate(fd, 1)  # Some file systems can only empty a file.
+        # The size is 1 because some file systems can truncate only to 0.
+        os.ftruncate(fd, 1)
         return True
     return False
 
 
-def _remove_abandoned_drafts(folder: Path, now: float) -> None:
-    drafts = _drafts_at_first_visit(folder)
-    remove_all(draft.path for draft in drafts.copy() if draft.is_abandoned(now))
-    drafts[:] = [draft for draft in drafts.copy() if os.path.lexists(draft.path)]
+def _remove_abandoned_temp_files(folder: Path, now: float) -> None:
+    """Removes the temporary files of killed saves. `now` is the file system's time."""
+    markers = _cached_temp_files(folder)
+    remove_all(marker.path for marker in markers.copy() if marker.is_abandoned(now))
+    markers[:] = [marker for marker in markers.copy() if os.path.lexists(marker.path)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _drafts_at_first_visit(folder: Path) -> list[Marker]:
-    """Lists a folder only once, since a program may save a million files there."""
+def _cached_temp_files(folder: Path) -> list[Marker]:
+    """Returns the temporary files that `folder` held when this process first saved to it.
+
+    The folder is listed only once, since a program may save a million files there. The caller
+    prunes the cached list in place.
+    """
     return [marker for marker in Marker.among(folder, names_in(folder)) if marker.kind == "tmp"]
