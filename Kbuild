@@ -5,7 +5,7 @@ shim := kmod/sys/shim
 c_objects := $(patsubst %,$(shim)/%.o,block dmabuf file module node pci sysfs task trace)
 
 obj-m := gpudio.o
-# The kernel's headers include trace.h again, and must find it.
+# The kernel's define_trace.h includes the shim's trace.h again, so the shim is on the include path.
 ccflags-y := -I$(obj) -I$(src)/$(shim) $(if $(GPUDIO_FALLBACKS),-DGPUDIO_FALLBACKS)
 
 ifeq ($(GPUDIO_BUILD),portable)
@@ -34,7 +34,8 @@ $(obj)/kmod/driver.o: $(obj)/gpudio_bindings.rs
 
 endif
 
-# The compile tests. Each leaves a header, and the compiler's messages beside it.
+# The compile tests of probes.c. Each leaves a header in probes/, and the compiler's messages beside
+# it.
 probes := $(shell sed -n 's/^.*if defined(PROBE_\([A-Z0-9_]*\)).*/\1/p' $(src)/$(shim)/probes.c)
 probe_flags = $(NOSTDINC_FLAGS) $(LINUXINCLUDE) -include $(srctree)/include/linux/compiler_types.h \
 	$(KBUILD_CPPFLAGS) $(KBUILD_CFLAGS) -DMODULE -DKBUILD_MODNAME='"gpudio"' -w -fsyntax-only

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each user holds against the caps.
+//! Counts each user's regions, registered bytes and requests against the limits that root has set.
 
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
@@ -11,7 +11,7 @@ use crate::sys::fault::gfp;
 use crate::sys::limit::Limit;
 use crate::sys::wait::{try_mutex, Mutex};
 
-/// What a user can run out of.
+/// A resource of which each user may hold only a limited amount.
 #[derive(Clone, Copy)]
 pub(crate) enum Resource {
     Regions,
@@ -37,7 +37,20 @@ impl Resource {
     }
 }
 
-/// One user's holdings over all its clients, so that opening the node again gains nothing.
+/// The resources that one user holds through all its clients, so that opening the device again does
+/// not raise its limits.
+///
+/// # States
+///
+/// - In use: it has a client or a charge. A charge can outlive its client for a moment.
+/// - Idle: it has neither. The next [`Accounts::open`] by any user frees it.
+///
+/// # Races
+///
+/// - Charges take no lock. A compare-and-exchange keeps two of them from passing a limit together.
+/// - A charge that races with the lowering of a limit may be checked against the old limit.
+/// - An idle account cannot come into use while it is being freed: a charge needs a client, and
+///   clients are added only under the lock of [`Accounts`].
 pub(crate) struct Account {
     user: u32,
     clients: Atomic<u64>,
@@ -50,10 +63,11 @@ impl Account {
     }
 }
 
-/// A client's hold on its user's account.
+/// A client's reference to its user's account.
 pub(crate) struct AccountRef(Arc<Account>);
 
 impl AccountRef {
+    /// Takes `amount` of a resource, or refuses if the user would then exceed the limit.
     pub(crate) fn charge(&self, resource: Resource, amount: u64) -> Result<Charge, Refusal> {
         let used = &self.0.used[resource as usize];
         let mut before = used.load(Relaxed);
@@ -79,7 +93,7 @@ impl Drop for AccountRef {
     }
 }
 
-/// An amount held against a cap until this is dropped.
+/// An amount of a resource that counts against its limit until this value is dropped.
 pub(crate) struct Charge {
     account: Arc<Account>,
     resource: Resource,
@@ -93,6 +107,7 @@ impl Drop for Charge {
     }
 }
 
+/// The accounts of all users.
 pub(crate) struct Accounts {
     all: Mutex<KVVec<Arc<Account>>>,
 }
@@ -104,6 +119,7 @@ impl Accounts {
         })
     }
 
+    /// Finds or makes the account of a user, for a new client.
     pub(crate) fn open(&self, user: u32) -> Result<AccountRef> {
         let mut all = self.all.lock();
         all.retain(|account| account.is_in_use());

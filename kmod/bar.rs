@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Turns a dma-buf's DMA addresses into pages of the GPU's BARs, adding page structures on demand.
+//! Turns a dma-buf's DMA addresses into pages of the GPU's BARs, adding `struct page`s on demand.
 //!
-//! The kernel's pagemaps are the only record of what has been added. They vanish when the GPU's
-//! driver unbinds, and outlive this module.
+//! The kernel's pagemaps (`struct dev_pagemap`) are the only record of what has been added. They
+//! vanish when the GPU's driver unbinds, and outlive this module.
 //!
-//! nvidia-uvm may give the whole BAR a pagemap of its own instead. The 570 to 590 series remove it
-//! when the GPU's last user leaves, and wait for its holders under a lock that every CUDA program
-//! needs. So a region never holds such a pagemap; each request does, while it is at the disk.
+//! nvidia-uvm may instead give the whole BAR a pagemap of its own, called *foreign* here. The 570
+//! to 590 series remove that pagemap when the GPU's last user leaves, and wait for its references
+//! under a lock that every CUDA program needs. So a region never holds a foreign pagemap. Each
+//! request takes a reference of its own, and keeps it only while its I/O is in flight.
 
 use core::ops::Range;
 
@@ -24,12 +25,13 @@ use crate::sys::{fault::gfp, task};
 const PAGE: u64 = PAGE_SIZE as u64;
 /// Pagemaps start and end on memory subsections.
 const SUBSECTION: u64 = 2 << 20;
-/// The most that is added at a time.
+/// The size of the largest pagemap that the module adds.
 const MAX_CHUNK: u64 = 64 << 20;
 const LOCK_ATTEMPTS: u32 = 20;
 const LOCK_PAUSE_MS: u32 = 5;
 
-/// The link in sysfs to a driver that has been seen to give the BAR a pagemap of its own.
+/// Remembers that the GPU's driver has given the BAR a foreign pagemap. It holds the device's
+/// `driver` link in sysfs, which the kernel removes when that driver unbinds.
 #[derive(Default)]
 pub(crate) struct ForeignDriver(Option<Entry>);
 
@@ -39,10 +41,12 @@ impl ForeignDriver {
     }
 }
 
+/// Returns the size of the device's largest BAR.
 pub(crate) fn largest(device: &Device) -> u64 {
     device.bars().map(|bar| bar.size()).max().unwrap_or(0)
 }
 
+/// Returns how many bytes of the device's BARs have a peer-to-peer pagemap, whoever added it.
 pub(crate) fn bytes_with_pages(device: &Device) -> u64 {
     let mut total = 0;
     for bar in device.bars() {
@@ -56,7 +60,7 @@ pub(crate) fn bytes_with_pages(device: &Device) -> u64 {
     total
 }
 
-/// The pages of `part` of the buffer that has these DMA addresses.
+/// Returns the pages of `part` of a buffer, given the DMA addresses of the whole buffer.
 pub(crate) fn resolve(
     gpu_address: Address,
     device: &Device,
@@ -67,7 +71,8 @@ pub(crate) fn resolve(
     let locked = lock(device)?;
     let driver_link = gpu_address.driver_link().filter(|_| device.has_driver());
     let pages = Pages::new(driver_link.ok_or(Refusal::NoGpuDriver)?);
-    // An exporter may give the proxy physical or bus addresses, and does not say which.
+    // An exporter may hand out physical or bus addresses, and does not say which. So only the BARs
+    // for which the two are equal can be used.
     let mut bars = KVec::new();
     for bar in device.bars().filter(|bar| device.has_same_bus_address(bar)) {
         bars.push(bar, gfp()?)?;
@@ -96,7 +101,8 @@ pub(crate) fn resolve(
     Ok(resolver.pages)
 }
 
-/// Unbinding holds the lock while it waits for our callers to exit, so we must not wait for it.
+/// Tries for about 0.1 s to take the device lock. Waiting for it could deadlock: unbinding the
+/// driver holds the lock while it waits for the GPU's users to exit, and the caller is one of them.
 fn lock(device: &Device) -> Result<Locked<'_>, Refusal> {
     for _ in 0..LOCK_ATTEMPTS {
         if let Some(locked) = device.try_lock() {
@@ -107,18 +113,20 @@ fn lock(device: &Device) -> Result<Locked<'_>, Refusal> {
     Err(Refusal::GpuBusy)
 }
 
+/// Collects the pages of one buffer, under the GPU's device lock.
 struct Resolver<'a> {
     gpu_address: Address,
     device: &'a Device,
     locked: Locked<'a>,
     bars: &'a [Bar],
     foreign_driver: &'a mut ForeignDriver,
-    /// Counted when first needed, since that walks the BARs.
+    /// The result of [`bytes_with_pages`]. It is computed on first use, since that walks the BARs.
     pages_bytes: Option<u64>,
     pages: Pages,
 }
 
 impl Resolver<'_> {
+    /// Appends the pages of a physical range, and adds pagemaps where the range has none.
     fn append(&mut self, mut physical: Range<u64>) -> Result<(), Failure> {
         while !physical.is_empty() {
             task::cond_resched_killable()?;
@@ -132,7 +140,7 @@ impl Resolver<'_> {
                 None => self.add_pages(bar, start)?,
             };
             let covered = map.peer_range().ok_or(Refusal::ForeignPages)?;
-            // The module adds no pagemap that large.
+            // The module adds no pagemap larger than a chunk, so a larger one is another driver's.
             let is_foreign = covered.end - covered.start > MAX_CHUNK;
             if is_foreign && !self.foreign_driver.is_bound() {
                 self.foreign_driver.0 = self.gpu_address.driver_link();
@@ -144,12 +152,13 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    /// Gives `address` pages, and as much around it as its piece has free.
+    /// Adds a pagemap for `address`, and for as much of the aligned chunk around it as has none
+    /// yet.
     fn add_pages(&mut self, bar: &Bar, address: u64) -> Result<PageMap, Failure> {
         if (bar.physical.start | bar.physical.end) % SUBSECTION != 0 {
             return Err(Refusal::BarUnmappable.into());
         }
-        // That driver will add its pagemap again, and an overlap would damage both.
+        // The GPU's driver will add its own pagemap again, and an overlap would damage both.
         if self.foreign_driver.is_bound() {
             return Err(Refusal::ForeignPages.into());
         }
@@ -161,8 +170,8 @@ impl Resolver<'_> {
         let total = self
             .pages_bytes
             .get_or_insert_with(|| bytes_with_pages(device));
-        // The PAT refuses a range that others have mapped with different cache types, as NVIDIA's
-        // driver maps its doorbell and its memory. A smaller piece may hold only one.
+        // x86's PAT refuses a range whose parts are already mapped with different cache types, as
+        // NVIDIA's driver maps its doorbell and its memory. A smaller chunk may have only one type.
         let mut chunk = MAX_CHUNK;
         while chunk >= SUBSECTION {
             let free = free_around(bar, address, chunk);
@@ -184,7 +193,8 @@ impl Resolver<'_> {
     }
 }
 
-/// The subsections without pages around `address`, within its aligned piece of that size.
+/// Returns the run of subsections around `address` that have no pagemap, within the aligned chunk
+/// of `chunk` bytes that holds the address.
 fn free_around(bar: &Bar, address: u64, chunk: u64) -> Range<u64> {
     let chunk_start = address - address % chunk;
     let lowest = chunk_start.max(bar.physical.start);

@@ -27,9 +27,10 @@ use crate::sys::wait::{try_mutex, Mutex, WaitQueue};
 use crate::sys::{block, pci, task, uapi};
 use crate::usage::Usage;
 
+/// The regions of one client. User space names each by a number, which is never used twice.
 #[derive(Default)]
 struct Regions {
-    /// In the order of their numbers.
+    /// The regions, sorted by their numbers.
     registered: KVVec<(u64, Registration)>,
     last_number: u64,
 }
@@ -43,7 +44,21 @@ impl Regions {
     }
 }
 
-/// Dropping it drops its registrations, and so waits for all its I/O.
+/// The state of one open file of `/dev/gpudio`.
+///
+/// # States
+///
+/// - Open: any number of tasks may be in its ioctls at once.
+/// - Closing: the last close drops it. That drops its registrations, and so waits for all its DMA.
+///
+/// # Races
+///
+/// - A request may look up a region just before another task deregisters it. Either the request
+///   gets the memory and the deregistration waits for it, or it is refused as `revoked`.
+/// - Of two tasks that deregister one region, only the first waits. The second gets `ENOENT`.
+/// - Deregistering waits for the DMA, and not for the completions, which may be queued just
+///   afterwards.
+/// - Another task may use a new region before the ioctl has copied its number out.
 pub(crate) struct Client {
     regions: Mutex<Regions>,
     completions: Arc<Completions>,
@@ -121,7 +136,8 @@ impl Client {
             Err(failure) => (0, self.refused("register", failure.into_refusal()?)),
         };
         argument.write(0, &call).inspect_err(|_| {
-            // The caller will never learn its number. If it was refused, there is none.
+            // The caller will never learn the region's number, so the registration is undone. After
+            // a refusal the number is 0, which names no region.
             let _ = self.deregister(call.region);
         })
     }
@@ -149,12 +165,14 @@ impl Client {
         let mut regions = self.regions.lock();
         let index = regions.position(number).ok_or(ENOENT)?;
         let registration = regions.registered.remove(index)?;
-        // Other regions stay usable while this one drains.
+        // Dropping the registration waits for its I/O. The lock is released first, so that the
+        // other regions stay usable meanwhile.
         drop(regions);
         drop(registration);
         Ok(())
     }
 
+    /// Runs one request, and waits for it.
     fn transfer(&self, call: &mut uapi::gpudio_transfer) -> Result {
         no_flags(call.flags)?;
         self.driver.stats.called(Call::Transfer);
@@ -169,6 +187,7 @@ impl Client {
         Ok(())
     }
 
+    /// Starts a batch of requests. Each one that is accepted gets exactly one completion.
     fn submit(&self, call: &mut uapi::gpudio_submit) -> Result {
         no_flags(call.flags)?;
         if call.count > uapi::GPUDIO_MAX_BATCH {
@@ -196,6 +215,7 @@ impl Client {
         Ok(())
     }
 
+    /// Copies the completions of submitted requests to user space.
     fn reap(&self, call: &mut uapi::gpudio_reap) -> Result {
         no_flags(call.flags)?;
         if call.minimum > call.capacity || call.capacity > uapi::GPUDIO_MAX_BATCH {
@@ -224,7 +244,7 @@ impl Client {
         self.account.charge(Resource::Requests, 1)
     }
 
-    /// Counts a refusal, and encodes it.
+    /// Counts a refusal, and returns its code in the ABI.
     fn refused(&self, call: &str, refusal: Refusal) -> u32 {
         self.driver.stats.refused(call, refusal);
         Refusal::encode(Some(refusal))

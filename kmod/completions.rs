@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A client's queue of completions. Room is set aside at submission, so none can be lost.
+//! A client's queue of completions. Each request reserves its place in the queue when it is
+//! submitted, so that completing it needs no allocation and cannot fail.
 
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
@@ -12,20 +13,40 @@ use crate::sys::fault::gfp;
 use crate::sys::wait::{try_mutex, Mutex, WaitQueue};
 use crate::sys::{task, uapi};
 
+/// A completion that has not been reaped. It still counts against the user's limit of requests.
 struct Finished {
     completion: uapi::gpudio_completion,
     _charge: Charge,
 }
 
 struct Queue {
-    /// Oldest first, with spare capacity for all `reserved`.
+    /// The completions, oldest first. The vector always has spare capacity for `reserved` more.
     finished: KVVec<Finished>,
+    /// The number of requests that are in flight, or whose completions are being delivered.
     reserved: usize,
 }
 
+/// The completions of one client's submitted requests.
+///
+/// # States
+///
+/// Each request passes through these:
+///
+/// 1. Reserved: its [`Slot`] exists, and it counts in `reserved`.
+/// 2. Queued: it is in `finished`, where `poll` sees it.
+/// 3. Being delivered: a task has taken it out and copies it to user space, without the lock. It
+///    counts in `reserved` again, so that it can go back to the end of the queue if the copy
+///    faults.
+///
+/// # Races
+///
+/// - Several tasks may reap at once, and each completion goes to one of them. A task that wakes to
+///   find too few waits again.
+/// - A completion that is being delivered is invisible to `poll` and to other tasks.
+/// - `ready` is read without the lock, so a reap that follows a `poll` may find nothing.
 pub(crate) struct Completions {
     queue: Mutex<Queue>,
-    /// The length of `finished`, for those who cannot take the lock.
+    /// The length of `finished`, for `poll` and for wait conditions, which must not sleep.
     ready: Atomic<usize>,
     pub(crate) waiters: WaitQueue,
 }
@@ -47,7 +68,7 @@ impl Completions {
         self.ready.load(Relaxed)
     }
 
-    /// Sets room aside. The charge is held until the completion is taken.
+    /// Reserves a place for one completion. The charge is held until that completion is delivered.
     pub(crate) fn reserve(this: &Arc<Self>, cookie: u64, charge: Charge) -> Result<Slot> {
         let mut queue = this.queue.lock();
         let reserved = queue.reserved + 1;
@@ -60,8 +81,9 @@ impl Completions {
         })
     }
 
-    /// Hands up to `max` to `deliver`, once there are `min` or the time is up, and returns how
-    /// many it accepted. The rest go back in the queue.
+    /// Waits until there are `min` completions or the time is up, and then hands up to `max` to
+    /// `deliver`. Returns how many were delivered. After a failed delivery the rest are queued
+    /// again.
     pub(crate) fn take(
         &self,
         min: usize,
@@ -82,14 +104,14 @@ impl Completions {
         }
         let count = max.min(queue.finished.len());
         let mut taken = KVVec::with_capacity(count, gfp()?)?;
-        // `taken` gets the oldest last, where it is popped first.
+        // The oldest completion ends up last in `taken`, so that it is popped first.
         queue.finished.rotate_left(count);
         for finished in core::iter::from_fn(|| queue.finished.pop()).take(count) {
             let _ = taken.push_within_capacity(finished);
         }
         queue.reserved += count;
         self.ready.store(queue.finished.len(), Relaxed);
-        // Delivery touches user memory, which may take any time.
+        // Delivery touches user memory, and a page fault may take any time, so it holds no lock.
         drop(queue);
 
         let (mut delivered, mut result) = (0, Ok(()));
@@ -107,11 +129,11 @@ impl Completions {
         Ok(delivered)
     }
 
-    /// Uses up one promise.
+    /// Queues a completion in a place that was reserved for it, and wakes the waiters.
     fn push(&self, finished: Finished) {
         let mut queue = self.queue.lock();
         queue.reserved -= 1;
-        // It cannot fail: the room was reserved.
+        // The push cannot fail, since the capacity was reserved.
         let _ = queue.finished.push_within_capacity(finished);
         self.ready.store(queue.finished.len(), Relaxed);
         drop(queue);
@@ -119,7 +141,7 @@ impl Completions {
     }
 }
 
-/// The room for one completion.
+/// The place in the queue that is reserved for one request's completion.
 #[must_use]
 pub(crate) struct Slot {
     completions: Arc<Completions>,

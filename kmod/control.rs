@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/sys/kernel/gpudio`, as `docs/ABI/sysfs-kernel-gpudio` describes it.
+//! The files directly under `/sys/kernel/gpudio`, and the limits. `docs/ABI/sysfs-kernel-gpudio`
+//! describes them.
 
 use core::str::SplitAsciiWhitespace;
 
@@ -15,6 +16,7 @@ use crate::sys::limit::Limit;
 use crate::sys::sysfs::{Dir, Files};
 use crate::sys::{errno, fault, pci, uapi};
 
+/// Creates the files. They last until the result is dropped.
 pub(crate) fn publish(top: &Dir, driver: &Arc<Driver>) -> Result<Files> {
     let mut files = Files::default();
     files.keep(top.read_only("abi_version", || uapi::GPUDIO_ABI_VERSION))?;
@@ -31,6 +33,7 @@ pub(crate) fn publish(top: &Dir, driver: &Arc<Driver>) -> Result<Files> {
     Ok(files)
 }
 
+/// Records the verdict that root has written to `enable`, as `GPU VOLUME [WORD...]`.
 fn enable(driver: &Driver, line: &str) -> Result {
     let mut words = line.split_ascii_whitespace();
     let (address, number) = parse_pair(&mut words)?;
@@ -59,6 +62,7 @@ fn enable(driver: &Driver, line: &str) -> Result {
     driver.gpus.enable(address, device, pair)
 }
 
+/// Forgets the verdict that root has named in `disable`, as `GPU VOLUME`.
 fn disable(driver: &Driver, line: &str) -> Result {
     let mut words = line.split_ascii_whitespace();
     let (address, number) = parse_pair(&mut words)?;

@@ -2,20 +2,53 @@
 
 //! gpudio: peer-to-peer DMA between files on NVMe and GPU memory.
 //!
-//! A [`client`] is an open `/dev/gpudio`. It registers dma-bufs as [`region`]s, whose addresses
-//! [`bar`] turns into pages. A [`request`] passes the checks on its file ([`target`]), on the
-//! [`volume`] under that, whose drives must [`reach`] the GPU, and on root's verdict ([`pair`]). It
-//! is cut to what DMA can do ([`plan`]), and goes to the file system as direct I/O. The operator learns
-//! of verdicts through [`events`], and of traffic through [`stats`] and [`usage`].
+//! User space exports GPU memory as a dma-buf. The module gives that memory `struct page`s, and
+//! hands them to the file system as the buffer of an ordinary direct I/O. Most of the code checks
+//! that the drive, and not the CPU, will move the data, and that the drive can reach the GPU.
+//!
+//! # Words
+//!
+//! - A *volume* is the block device under a file, with all the devices under that one. The devices
+//!   directly under a stacked device are its *legs*.
+//! - A *pair* is one GPU and one volume. Peer DMA can be lost without an error, so the module
+//!   serves a pair only after root has written a *verdict* on it to sysfs. A verdict *lapses* for
+//!   good when the volume changes or the GPU is removed.
+//! - A *trial* is a call by root that needs no verdict. It lets `gpudio enable` test a pair.
+//! - A *refusal* is a reason why data cannot go peer to peer. It is not an error: user space takes
+//!   another route.
+//!
+//! # Types
+//!
+//! - [`Driver`] is the state of the whole module: the counters, an [`account::Account`] for each
+//!   user, and a [`gpu::Gpu`] for each GPU that root has enabled or tried.
+//! - A `Gpu` has a [`pair::Pair`] for each verdict, which [`control`] takes from sysfs. A `Pair`
+//!   holds a [`storage::block::Volume`], the snapshot by which it notices a lapse.
+//! - A [`client::Client`] is an open `/dev/gpudio`. It owns its regions and its queue of
+//!   [`completions::Completions`].
+//! - A [`region::Region`] is a registered part of a dma-buf of one `Gpu`. [`bar`] finds its pages.
+//! - A [`request::Request`] is one read or write between a file and a `Region`.
+//!
+//! All this is safe Rust, and the same for every kernel. Only [`sys`] calls the kernel.
+//!
+//! # The way of a request
+//!
+//! 1. [`client`] copies the request from user space, charges it to the user's account, and looks up
+//!    its region.
+//! 2. [`request`] checks the file with [`target`], and asks the GPU for the verdict on the volume.
+//! 3. [`plan`] cuts the request to the part that DMA alone can move.
+//! 4. [`sys::dio`] issues that part to the file system, and holds the pages until the I/O has
+//!    ended.
+//! 5. [`request`] checks that the verdict still holds, updates [`stats`] and [`usage`], and makes
+//!    the [`outcome::Outcome`]. The ioctl returns that, or the client's queue keeps it for a reap.
 //!
 //! # Lock order
 //!
-//! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, so no
-//!    read-only file takes them.
-//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only ever tried.
+//! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, which waits
+//!    for their readers. So no `show` callback takes either.
+//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only taken by `device_trylock`.
 //!
-//! Every other lock of ours is a leaf. None is held while touching user memory, calling a file
-//! system or an exporter, or waiting for I/O, and the exporter's callback takes none.
+//! Every other lock of the module's is a leaf. No lock is held while touching user memory, calling
+//! a file system or an exporter, or waiting for I/O, and the exporter's callback takes none.
 
 #![deny(unsafe_code)]
 
@@ -62,6 +95,7 @@ module! {
     license: "GPL",
 }
 
+/// The loaded module. Unloading drops the fields in this order.
 struct Gpudio {
     _watch: Ticker,
     _node: Node<client::Client>,
@@ -81,7 +115,7 @@ impl kernel::Module for Gpudio {
         let driver = Arc::new(driver, gfp()?)?;
         let watched = driver.clone();
         Ok(Self {
-            // md and device-mapper tell no one of a change, so an idle volume must be looked at.
+            // md and device-mapper announce no change, so the verdicts of idle volumes are polled.
             _watch: Ticker::start(move || watched.gpus.find_lapses())?,
             _files: control::publish(&dir, &driver)?,
             _node: Node::register("gpudio", driver)?,

@@ -11,16 +11,16 @@ use crate::stats::Verdicts;
 use crate::sys::text::Name;
 use crate::sys::{node, pci};
 
-/// The reporter of one GPU's verdicts.
+/// Reports the changes of one GPU's verdicts.
 #[derive(Clone)]
 pub(crate) struct Events {
     pub(crate) gpu: pci::Address,
-    /// The GPU's own, and the module's.
+    /// The counters of this GPU, and those of the whole module.
     pub(crate) counters: [Verdicts; 2],
 }
 
 impl Events {
-    /// `options` has a space before each word.
+    /// Reports that root has enabled a volume. `options` must print a space before each word.
     pub(crate) fn granted(&self, volume: &str, options: impl Display) {
         self.counters.iter().for_each(Verdicts::granted);
         self.log(false, volume, format_args!("enabled{options}"));
@@ -47,7 +47,7 @@ impl Events {
         }
     }
 
-    // Or the frame of each request would hold the line.
+    // Inlining this would put the line's buffer in the stack frame of every request.
     #[inline(never)]
     fn log(&self, is_warning: bool, volume: &str, what: impl Display) {
         let gpu = self.gpu;

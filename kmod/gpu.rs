@@ -22,9 +22,11 @@ use crate::sys::pci;
 use crate::sys::sysfs::{Attribute, Dir, Files};
 use crate::sys::wait::{try_mutex, Mutex};
 
-/// We use the upper half of the 1024 priority hints; the kernel defines only the first few.
+/// The first I/O priority hint that is given to a GPU. The module uses the upper half of the 1024
+/// hints, since the kernel defines only the first few.
 const FIRST_HINT: u32 = 512;
 
+/// A verdict in a GPU's list, with its file in sysfs. Dropping it withdraws the verdict.
 struct Recorded {
     pair: Arc<Pair>,
     _file: Attribute,
@@ -36,23 +38,46 @@ impl Drop for Recorded {
     }
 }
 
+/// A GPU that root has enabled or tried.
+///
+/// # States
+///
+/// - Present: the PCI device exists. Memory can be registered only while a driver is bound to it.
+/// - Removed: the device has left the bus. Its verdicts lapse, and sysfs goes on showing them.
+/// - Replaced: another device was enabled or tried at its address. It has no verdicts and no sysfs
+///   directory, and only its remaining regions and requests keep it allocated.
+///
+/// # Races
+///
+/// - A request takes its reference to a pair under `pairs`, and uses it without the lock. So a
+///   request that races with `disable` may still be issued, and runs to its end.
+/// - A registration that races with the last `disable` may succeed. Its requests are refused.
+/// - A verdict is replaced under `pairs`, so a request sees either the old one or the new one.
 pub(crate) struct Gpu {
     pub(crate) address: pci::Address,
     pub(crate) device: Arc<pci::Device>,
-    /// The device in whose name its dma-bufs are attached.
+    /// The device that attaches to this GPU's dma-bufs as their importer.
     pub(crate) proxy: Arc<pci::Proxy>,
-    /// Keeps its bios from merging with those of the host or of another GPU.
+    /// The I/O priority hint of this GPU's bios. It keeps them from merging with bios of host
+    /// memory or of another GPU.
     pub(crate) priority_hint: u32,
     pub(crate) traffic: Traffic,
     pub(crate) registered_bytes: Atomic<u64>,
-    /// Lets registrations queue here instead of failing to get the device lock.
+    /// Serialises registrations, so that they wait here instead of failing each other's attempts at
+    /// the device lock.
     bar_lock: Mutex<bar::ForeignDriver>,
     pairs: Mutex<KVec<Recorded>>,
 }
 
 impl Gpu {
-    /// The verdict on a disk: a partition's own or else its whole disk's, the current before the
-    /// lapsed. It is made up on the spot for a trial, or to name the reason if root has given none.
+    /// Returns the pair that decides whether `disk` may do DMA with a GPU.
+    ///
+    /// That is root's verdict on the disk or, failing that, on the whole disk of a partition. For a
+    /// trial, or if neither has a verdict that still holds, it is a temporary pair from a new scan.
+    /// Outside a trial a temporary pair refuses everything, and serves to name the reason.
+    ///
+    /// `gpu` is `None` if root has never enabled or tried the GPU, and `device` if there is no PCI
+    /// device at its address.
     pub(crate) fn verdict(
         gpu: Option<&Self>,
         device: Option<&pci::Device>,
@@ -102,6 +127,7 @@ impl Gpu {
         found.map(|recorded| recorded.pair.clone())
     }
 
+    /// Returns whether any verdict of this GPU allows reads, even one that has lapsed since.
     fn is_enabled(&self) -> bool {
         let pairs = self.pairs.lock();
         pairs
@@ -110,7 +136,8 @@ impl Gpu {
     }
 }
 
-/// A GPU and its folder in sysfs, which goes when the device is replaced though regions remain.
+/// A GPU with its directory in sysfs. The directory goes when the device is replaced, even if
+/// regions still hold the [`Gpu`].
 struct Entry {
     gpu: Arc<Gpu>,
     events: Events,
@@ -162,9 +189,14 @@ impl Drop for Entry {
     }
 }
 
+/// The list of GPUs, and `/sys/kernel/gpudio/gpus`.
+///
+/// `entries` serialises every change of the list and of the verdicts. Nothing holds off the removal
+/// of a PCI device, so a GPU may be gone as soon as it has been found.
 pub(crate) struct Gpus {
     dir: Dir,
     verdicts: Verdicts,
+    /// The number of GPUs that were ever added, from which each gets its priority hint.
     added: Atomic<u32>,
     entries: Mutex<KVec<Entry>>,
 }
@@ -179,6 +211,7 @@ impl Gpus {
         })
     }
 
+    /// Returns the GPU at an address, if root has enabled or tried it and it has not been removed.
     pub(crate) fn find(&self, address: pci::Address) -> Option<Arc<Gpu>> {
         let entries = self.entries.lock();
         let found = entry_at(&entries, address);
@@ -195,7 +228,8 @@ impl Gpus {
         }
     }
 
-    /// The GPU for a registration. Only root decides which devices get attached and given pages.
+    /// Returns the GPU whose memory a caller wants to register. It must be enabled, unless this is
+    /// a trial: only root decides which devices' BARs get pages.
     pub(crate) fn for_registration(
         &self,
         address: pci::Address,
@@ -212,6 +246,7 @@ impl Gpus {
         Ok(self.entry(&mut entries, address, device)?.gpu.clone())
     }
 
+    /// Records a verdict, in place of any earlier one on that GPU and volume.
     pub(crate) fn enable(&self, address: pci::Address, device: pci::Device, pair: Pair) -> Result {
         let mut entries = self.entries.lock();
         let entry = self.entry(&mut entries, address, device)?;
@@ -219,7 +254,7 @@ impl Gpus {
         let pair = Arc::new(pair, gfp()?)?;
         let mut pairs = entry.gpu.pairs.lock();
         pairs.reserve(1, gfp()?)?;
-        // A disk that has gone may have left its number or its name to this one.
+        // A disk that was removed may have had this one's number or name, so match on either.
         let (number, name) = (pair.volume().number(), pair.volume().name());
         pairs
             .retain(|old| old.pair.volume().number() != number && old.pair.volume().name() != name);
@@ -243,8 +278,8 @@ impl Gpus {
         Ok(())
     }
 
-    /// Finds or makes a device's entry. That of a removed device stays, with its lapsed verdicts,
-    /// until another device needs its address.
+    /// Finds or makes a device's entry. The entry of a removed device stays, with its lapsed
+    /// verdicts, until another device needs its address.
     fn entry<'a>(
         &self,
         entries: &'a mut KVec<Entry>,

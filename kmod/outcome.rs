@@ -7,7 +7,7 @@ use kernel::prelude::*;
 use crate::refusal::Failure;
 use crate::sys::uapi;
 
-/// What lies after the bytes that were moved; see `enum gpudio_stop`.
+/// The reason why a request stopped where it did. `enum gpudio_stop` describes each.
 #[derive(Clone, Copy)]
 pub(crate) enum Stop {
     Done,
@@ -17,6 +17,7 @@ pub(crate) enum Stop {
     Failed(Failure),
 }
 
+/// The result of a request: the bytes that DMA moved from its start, and what follows them.
 #[derive(Clone, Copy)]
 pub(crate) struct Outcome {
     pub(crate) bytes: u64,
@@ -51,7 +52,8 @@ impl Outcome {
     }
 }
 
-/// The kernel's private errnos are translated on the way out of a system call, but not here.
+/// Returns the positive errno for user space. The kernel translates its private errnos only in a
+/// system call's return value, and a completion is not one.
 fn user_errno(error: Error) -> u64 {
     let restarts = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND];
     let error = match error {

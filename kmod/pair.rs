@@ -18,7 +18,7 @@ use crate::sys::uapi::{GPUDIO_OPT_IN_LVM, GPUDIO_OPT_IN_MIRROR_WRITES, GPUDIO_OP
 const PROVED: u32 = 1 << 16;
 const FAILED: u32 = 1 << 17;
 const READ_ONLY: u32 = 1 << 18;
-/// Root has said nothing; the pair exists only to name the reason.
+/// Root has given no verdict. The pair is temporary, and serves only to name the refusal.
 const UNKNOWN: u32 = 1 << 19;
 
 const WORDS: [(&str, u32); 6] = [
@@ -30,11 +30,12 @@ const WORDS: [(&str, u32); 6] = [
     ("nvmeof", GPUDIO_OPT_IN_NVMEOF),
 ];
 
-/// The words that a pair was enabled with.
+/// The words that root wrote after a pair in `enable`, as a set of bits.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options(u32);
 
 impl Options {
+    /// A trial acts as if root had given every opt-in.
     pub(crate) const TRIAL: Self =
         Self(GPUDIO_OPT_IN_MIRROR_WRITES | GPUDIO_OPT_IN_LVM | GPUDIO_OPT_IN_NVMEOF);
     pub(crate) const UNKNOWN: Self = Self(UNKNOWN);
@@ -70,7 +71,7 @@ enum Lapse {
 }
 
 impl Lapse {
-    /// Never 0.
+    /// Returns the value for `Pair::lapse`. It is never 0, which stands for no lapse.
     fn encode(self) -> usize {
         match self {
             Self::GpuRemoved => 1,
@@ -89,21 +90,39 @@ impl Lapse {
     }
 }
 
-/// What a pair has once it is on root's list, unlike one that is made up for a single call.
+/// The part of a pair that exists only if root has recorded it in a GPU's list.
 struct Listing {
     gpu: Arc<pci::Device>,
     events: Events,
-    /// Not 0 once it has left the list. Requests at the disk may still hold it.
+    /// Not 0 once the pair has left the list. Requests in flight may still hold the pair.
     withdrawn: Atomic<u32>,
 }
 
+/// A verdict on one GPU and one volume, with the snapshot of the volume for which it was given.
+///
+/// # States
+///
+/// A pair is one of these:
+///
+/// - Temporary: it has no `listing`, serves one request or query, and reports nothing.
+/// - Listed: it is in its GPU's list, and its lapse is reported.
+/// - Withdrawn: root has disabled or replaced it, and a later lapse is not reported.
+///
+/// In each of these states it is valid at first, and may lapse. A lapse is never undone.
+///
+/// # Races
+///
+/// - Requests, readers of sysfs and the periodic check look for a lapse without a lock. The one
+///   whose compare-and-exchange sets `lapse` reports it, and all others take its cause.
+/// - A lapse that races with the withdrawal is reported once or not at all.
+/// - The volume may change just after a check, so each request checks again when its I/O has ended.
 pub(crate) struct Pair {
     volume: Volume,
     options: Options,
-    /// What the volume and the terms allow, which never changes.
+    /// Whether the volume and the options allow reads, and writes. A lapse changes neither field.
     read: Result<(), Refusal>,
     write: Result<(), Refusal>,
-    /// A [`Lapse`], or 0. It is set once, by whoever notices first.
+    /// An encoded [`Lapse`], or 0. It is set once, by the first task that notices the lapse.
     lapse: Atomic<usize>,
     listing: Option<Listing>,
 }
@@ -131,7 +150,8 @@ impl Pair {
         }
     }
 
-    /// A pair that refuses all, because the verdict `lapsed` on its volume no longer holds.
+    /// Makes a temporary pair that refuses everything, because the verdict `lapsed` on its volume
+    /// no longer holds. A fault of the volume as it is now is named in preference to the lapse.
     pub(crate) fn after_lapse(volume: Volume, lapsed: &Self) -> Self {
         let whole = Refusal::first([(lapsed.volume.misses_a_leg(), Refusal::MissingDevice)]);
         let refusal = whole.and(volume.check()).and(Err(Refusal::VerdictLapsed));
@@ -142,7 +162,7 @@ impl Pair {
         }
     }
 
-    /// Makes it a pair for root's list, whose lapse is reported.
+    /// Prepares the pair for its GPU's list, so that its lapse will be reported.
     pub(crate) fn listed(self, gpu: Arc<pci::Device>, events: Events) -> Self {
         let listing = Some(Listing {
             gpu,
@@ -152,7 +172,7 @@ impl Pair {
         Self { listing, ..self }
     }
 
-    /// Reports the verdict, once the list has taken it.
+    /// Reports a new verdict. Call it once nothing can keep the pair from being listed.
     pub(crate) fn announce(&self) {
         match (&self.listing, self.read) {
             (Some(listing), Ok(())) => listing.events.granted(self.volume.name(), self.options),
@@ -161,7 +181,7 @@ impl Pair {
         }
     }
 
-    /// Reports a lapse that has happened already, and no later one.
+    /// Marks the pair as withdrawn. A lapse that has already happened is reported first.
     pub(crate) fn withdraw(&self) {
         self.has_lapsed();
         if let Some(listing) = &self.listing {
@@ -180,7 +200,8 @@ impl Pair {
         }
     }
 
-    /// Root may record any failure, but enable only what can be read.
+    /// Checks that the verdict may be recorded. Root may record a failed proof of any volume, but
+    /// may enable only one that can be read peer to peer.
     pub(crate) fn can_be_recorded(&self) -> Result<(), Refusal> {
         if self.options.has(FAILED) {
             return Ok(());
@@ -188,8 +209,8 @@ impl Pair {
         self.read
     }
 
-    /// Whether the volume has changed since the verdict, or the GPU has gone. Once true, always true.
-    /// The first caller to find so reports it.
+    /// Returns whether the volume has changed since the verdict, or the GPU has been removed. Once
+    /// true, it stays true. The first caller that finds a lapse also reports it.
     pub(crate) fn has_lapsed(&self) -> bool {
         self.lapse().is_some()
     }
@@ -211,7 +232,7 @@ impl Pair {
             return Some(Lapse::GpuRemoved);
         }
         let changed = self.volume.find_changed()?;
-        // An array changes when its leg is pulled, and then the leg is the one to name.
+        // Removing a leg changes the array above it too. The removed leg is the cause to report.
         let removed = self.volume.find_removed();
         Some(removed.map_or(Lapse::Changed(changed), Lapse::Removed))
     }
@@ -236,7 +257,7 @@ impl Pair {
     }
 }
 
-/// A pair as sysfs shows it.
+/// Formats a pair for its file in `gpus/ADDRESS/volumes`.
 pub(crate) struct SysfsLine(pub(crate) Arc<Pair>);
 
 impl fmt::Display for SysfsLine {

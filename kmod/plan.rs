@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Cuts a request to the part that the disk alone can move, and says what follows that part.
+//! Cuts a request to the part that DMA alone can move, and says what follows that part.
 
 use core::num::NonZeroU64;
 use core::ops::Range;
@@ -12,25 +12,29 @@ use crate::refusal::{Failure, Refusal};
 use crate::sys::file::{File, Scratch};
 use crate::sys::task;
 
-/// A direct read overwrites the whole buffer however soon the file ends, and fills holes by CPU.
+/// Plans a read, and returns the outcome that it will have if its I/O succeeds.
+///
+/// The read stops at the first hole, or at the file's last whole sector: direct I/O would zero a
+/// hole with the CPU, and would overwrite the whole buffer however soon the file ends.
 pub(crate) fn read(
     file: &File,
     wanted: Range<u64>,
     alignment: NonZeroU64,
     scratch: Scratch,
 ) -> Result<Outcome, Failure> {
-    // Before the extents are mapped: a listener may fill the file in, and a hole is data too.
+    // Permission is asked before the extents are mapped: a fanotify listener may fill the file in,
+    // and reporting a hole discloses the file's contents too.
     file.permit_read(&wanted)?;
     let within = wanted.start..wanted.end.min(file.size());
     if within.is_empty() {
         return Ok(Outcome::nothing(Stop::EndOfFile { tail: 0 }));
     }
     if file.is_regular() {
-        // Dirty pages may lie over what the disk still calls a hole.
+        // Dirty cached pages may hold data for a range that the extents still show as a hole.
         file.flush_cache(&within)?;
         if let Some(hole) = first_hole(file, &within, scratch)? {
             let bytes = hole.start - within.start;
-            // Extents are whole blocks, unless the caller has forged them.
+            // Extents are whole blocks, unless the caller has forged them in its scratch buffer.
             if bytes % alignment != 0 {
                 return Err(EINVAL.into());
             }
@@ -54,7 +58,7 @@ pub(crate) fn read(
     })
 }
 
-/// The first part of `range` that reads as zeros without being on the disk.
+/// Returns the first part of `range` that is a hole or an unwritten extent, and so reads as zeros.
 fn first_hole(file: &File, range: &Range<u64>, scratch: Scratch) -> Result<Option<Range<u64>>> {
     let mut data_end = range.start;
     let mut unmapped = range.clone();
@@ -83,17 +87,22 @@ fn first_hole(file: &File, range: &Range<u64>, scratch: Scratch) -> Result<Optio
     Ok(Some(data_end..range.end).filter(|hole| !hole.is_empty()))
 }
 
-/// A direct write goes through the page cache if it cannot drop the pages in its way.
+/// Plans a write, and returns the outcome that it will have if its I/O succeeds.
+///
+/// The range's cached pages are dropped here: a direct write that cannot drop them itself falls
+/// back to the page cache.
 pub(crate) fn write(
     file: &File,
     wanted: Range<u64>,
     alignment: NonZeroU64,
 ) -> Result<Outcome, Failure> {
-    // Now, while the request holds no GPU memory that someone may be waiting for.
+    // Wait for a frozen file system now. Later the request holds the GPU's memory, and its wait
+    // would hold up a deregistration or the exporter.
     file.wait_for_thaw();
     let mut allowed = wanted.clone();
-    // The file system would cut the write at the limit, whatever its alignment. At or past the
-    // limit it is left to give the error and the signal.
+    // The file system would cut the write at `RLIMIT_FSIZE`, even within a block, so it is cut here
+    // at a whole one. A write that starts at or past the limit goes through unchanged, so that the
+    // file system gives `EFBIG` and `SIGXFSZ`.
     let limit = task::file_size_limit();
     if file.is_regular() && wanted.start < limit && limit < wanted.end {
         allowed.end = limit - limit % alignment;

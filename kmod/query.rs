@@ -15,6 +15,7 @@ use crate::sys::user::{Plain, UserArray};
 use crate::sys::{pci, uapi};
 use crate::target::{self, Target};
 
+/// Fills in the results of a query ioctl.
 pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result {
     let trial = is_trial(query.flags)?;
     let address = pci::Address::decode(&query.gpu)?;
@@ -35,13 +36,13 @@ pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result 
         Ok(target) => {
             let (gpu, device) = (driver.gpus.find(address), pci::Device::find(address));
             let pair = Gpu::verdict(gpu.as_deref(), device.as_ref(), &target.disk, trial)?;
-            // Afresh, since the pair may be that of the whole disk.
+            // The disk is scanned again, since the pair may describe the whole disk of a partition.
             describe(
                 &target,
                 &Volume::scan(&target.disk, device.as_ref())?,
                 query,
             )?;
-            // Without a driver no memory can be registered, so there could be no request.
+            // Memory cannot be registered while the GPU has no driver, so no request could succeed.
             let unbound = device.is_some_and(|device| !device.has_driver());
             let bound = Refusal::first([(unbound, Refusal::NoGpuDriver)]);
             directions.map(|way| target.allows(&file, way, pair.allows(way)).and(bound))
@@ -61,6 +62,7 @@ pub(crate) fn answer(driver: &Driver, query: &mut uapi::gpudio_query) -> Result 
     Ok(())
 }
 
+/// Fills in the alignments and the layout, and copies the list of devices to user space.
 fn describe(target: &Target, volume: &Volume, query: &mut uapi::gpudio_query) -> Result {
     query.read_alignment = target.alignment(Direction::Read).get() as u32;
     query.write_alignment = target.alignment(Direction::Write).get() as u32;

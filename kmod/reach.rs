@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether an NVMe controller's DMA can get to a GPU's memory.
+//! Checks that the PCIe topology lets an NVMe controller do DMA to a GPU's memory.
 //!
-//! With `CONFIG_PCI_P2PDMA` the kernel knows. Without it the kernel takes the GPU's pages for RAM
-//! and checks nothing, so this file applies the rules of Linux 7.3 for x86-64 itself.
+//! With `CONFIG_PCI_P2PDMA` the module asks the kernel. Without it the kernel takes the GPU's pages
+//! for RAM and checks nothing, so this file applies the rules of Linux 7.3 for x86-64 itself.
 
 use crate::refusal::Refusal;
 use crate::sys::pci::{self, Device};
@@ -13,8 +13,8 @@ const ZEN: u32 = 0x17;
 const INTEL: u16 = 0x8086;
 /// Intel's host bridges that forward peer traffic among their own ports: Xeon E5 and E7.
 const FORWARD_WITHIN: [u16; 4] = [0x3c00, 0x3c01, 0x2f00, 0x2f01];
-/// And those that forward it to one another too: Xeons from Skylake on, some of whose root buses
-/// start with an accelerator.
+/// Intel's host bridges that also forward peer traffic to one another: Xeons from Skylake on. The
+/// list includes the accelerators that come first on some of their root buses.
 const FORWARD_ACROSS: [u16; 16] = [
     0x2020, 0x2030, 0x2031, 0x2032, 0x2033, 0x09a2, 0x0b25, 0x0cfe, 0x11fb, 0x1212, 0x1216, 0x4940,
     0x4942, 0x4944, 0x4946, 0x4948,
@@ -23,14 +23,15 @@ const FORWARD_ACROSS: [u16; 16] = [
 pub(crate) fn check(controller: &Device, gpu: &Device) -> Result<(), Refusal> {
     let dma = controller.dma_info();
     let routed = gpu.allows_dma_from(controller).unwrap_or_else(|| {
-        // A switch routes by bus address, which the DMA API gives out here only by coincidence.
+        // A switch routes by bus address. Without P2PDMA the DMA API hands out that address only if
+        // no IOMMU translates, and the BAR's bus address is its physical address.
         let same_addresses = gpu.bars().all(|bar| gpu.has_same_bus_address(&bar));
         (!dma.translated && same_addresses && switch_connects(controller, gpu))
             || host_bridges_connect(controller, gpu)
     });
     let addressable = dma.translated || gpu.bars().all(|bar| bar.physical.end - 1 <= dma.limit);
-    // In the last two cases swiotlb steps in. With P2PDMA the driver then retries for ever, and
-    // without it the CPU copies the data, which no proof by content can see.
+    // In the last two cases swiotlb would bounce the data. With P2PDMA the NVMe driver then retries
+    // for ever. Without it the CPU copies the data, which a comparison of contents cannot detect.
     Refusal::first([
         (!routed, Refusal::Unreachable),
         (dma.bounces, Refusal::BounceForced),
@@ -38,12 +39,13 @@ pub(crate) fn check(controller: &Device, gpu: &Device) -> Result<(), Refusal> {
     ])
 }
 
-/// The bridges above a device, nearest first.
+/// Returns the bridges above a device, nearest first.
 fn bridges(device: &Device) -> impl Iterator<Item = Device> {
     core::iter::successors(device.upstream_bridge(), Device::upstream_bridge)
 }
 
-/// Whether the two have a bridge in common, and nothing on the way to it redirects their traffic.
+/// Returns whether two devices have a bridge in common, and ACS redirects their traffic nowhere on
+/// the way to it.
 fn switch_connects(a: &Device, b: &Device) -> bool {
     let Some(common) = bridges(a).find(|ours| bridges(b).any(|theirs| theirs == *ours)) else {
         return false;
@@ -55,6 +57,7 @@ fn switch_connects(a: &Device, b: &Device) -> bool {
     !common.info().redirects && !redirects(a) && !redirects(b)
 }
 
+/// Returns whether the host bridges above two devices are known to forward their peer traffic.
 fn host_bridges_connect(a: &Device, b: &Device) -> bool {
     if pci::amd_cpu_family().is_some_and(|family| family >= ZEN) {
         return true;
@@ -71,8 +74,8 @@ fn host_bridges_connect(a: &Device, b: &Device) -> bool {
     forwards(&a) && forwards(&b)
 }
 
-/// The function by which a device's host bridge is known: the first on its root bus, if that is
-/// function 00.0 or a root port.
+/// Returns the PCI function that identifies a device's host bridge: the first on its root bus, if
+/// that is function 00.0 or a root port.
 fn host_bridge(device: &Device) -> Option<Device> {
     let top = bridges(device).last();
     let on_root_bus = top.as_ref().unwrap_or(device);

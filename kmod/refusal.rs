@@ -7,6 +7,7 @@ use kernel::prelude::*;
 
 use crate::sys::uapi;
 
+/// Defines [`Refusal`] from lines that give a variant, its code in the ABI and its name in sysfs.
 macro_rules! refusals {
     ($($variant:ident = $code:ident, $name:literal;)*) => {
         #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,7 +17,7 @@ macro_rules! refusals {
         }
 
         impl Refusal {
-            /// Their codes run from 1 without a gap.
+            /// Every refusal. The codes run from 1 without a gap, so they can index an array.
             pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub(crate) fn name(self) -> &'static str {
@@ -85,28 +86,29 @@ refusals! {
 }
 
 impl Refusal {
-    /// The `gpudio_refusal` for a refusal or for none.
+    /// Returns the `enum gpudio_refusal` value for a refusal, or for none.
     pub(crate) fn encode(refusal: Option<Self>) -> u32 {
         refusal.map_or(uapi::GPUDIO_REFUSAL_NONE, |refusal| refusal as u32)
     }
 
-    /// The first refusal whose condition holds.
+    /// Fails with the first refusal whose condition holds.
     pub(crate) fn first<const N: usize>(checks: [(bool, Self); N]) -> Result<(), Self> {
         let failed = checks.into_iter().find(|(holds, _)| *holds);
         failed.map_or(Ok(()), |(_, refusal)| Err(refusal))
     }
 }
 
-/// Why something was not done.
+/// The reason why a registration, query or request did not succeed.
 #[derive(Clone, Copy)]
 pub(crate) enum Failure {
-    /// Another route would work.
+    /// The data cannot go peer to peer, but user space can move it by another route.
     Refused(Refusal),
     Error(Error),
 }
 
 impl Failure {
-    /// For ioctls that report a refusal in their argument and an error as their result.
+    /// Separates the two cases, for ioctls that report a refusal in their argument and an error as
+    /// their return value.
     pub(crate) fn into_refusal(self) -> Result<Refusal> {
         match self {
             Self::Refused(refusal) => Ok(refusal),

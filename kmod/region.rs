@@ -2,9 +2,9 @@
 
 //! Registered GPU memory, and its release.
 //!
-//! The region and each request at the disk hold an `Arc` of the [`Memory`]. Deregistration and
-//! revocation both take the region's away, which refuses new requests. The last request then
-//! unmaps the dma-buf, so no DMA can outlive the mapping.
+//! The region and each request in flight hold a reference to the [`Memory`]. Deregistration and
+//! revocation by the exporter both drop the region's reference, after which new requests are
+//! refused. Whoever drops the last reference unmaps the dma-buf, so no DMA can outlive the mapping.
 
 use core::ops::Range;
 
@@ -35,7 +35,8 @@ impl AsRef<Pages> for Memory {
     }
 }
 
-/// Counts the memory as registered, and announces its release.
+/// Counts the memory in the GPU's `registered_bytes`, and completes `Region::released` when
+/// dropped.
 struct ReleaseGuard(Arc<Region>);
 
 impl ReleaseGuard {
@@ -52,6 +53,24 @@ impl Drop for ReleaseGuard {
     }
 }
 
+/// A registered part of a dma-buf.
+///
+/// # States
+///
+/// 1. Mapping: [`Registration::new`] is still at work, and `memory` is `None`.
+/// 2. Live: `memory` is set, and requests take references to it.
+/// 3. Revoked: the exporter's callback has set `revoked`, so requests are refused, and a work item
+///    will clear `memory`. A deregistration skips this state.
+/// 4. Draining: `memory` is `None` again, but requests in flight still hold it.
+/// 5. Released: the dma-buf is unmapped and detached, and `released` is complete.
+///
+/// # Races
+///
+/// - The exporter may revoke while the region is still being mapped. The registration then fails.
+/// - A request may pass [`Region::check`], and then be refused by [`Region::memory`].
+/// - A request that got the memory just before a revocation runs to its end. The memory stays
+///   pinned and mapped until then.
+/// - Revocation and deregistration may both clear `memory`. The second finds nothing to drop.
 pub(crate) struct Region {
     pub(crate) gpu: Arc<Gpu>,
     len: u64,
@@ -78,8 +97,10 @@ impl Region {
         ])?)
     }
 
-    /// Holding the result delays deregistration and the exporter, so the holder must not touch
-    /// user memory: the fault could wait for either.
+    /// Returns a reference to the memory, for one request.
+    ///
+    /// The reference holds up deregistration and the exporter. So its holder must not touch user
+    /// memory, since the page fault could wait for either.
     pub(crate) fn memory(&self) -> Result<Arc<Memory>, Refusal> {
         let memory = self.memory.lock();
         let usable = memory.as_ref().filter(|_| !self.is_revoked());
@@ -102,13 +123,14 @@ impl Importer for Region {
     }
 }
 
-/// A client's hold on a region. Dropping it waits until no DMA can touch the memory.
+/// A client's ownership of a region. Dropping it waits until no DMA can touch the memory.
 pub(crate) struct Registration {
     region: Arc<Region>,
     _charges: [Charge; 2],
 }
 
 impl Registration {
+    /// Charges the user's account, maps the dma-buf, and finds the pages of `part` of it.
     pub(crate) fn new(
         gpu: Arc<Gpu>,
         buffer: DmaBuf,
@@ -147,7 +169,8 @@ impl Registration {
             region,
             _charges: charges,
         };
-        // If the revocation's work ran before the line above, it found nothing to let go.
+        // A revocation whose work item ran before `memory` was set found nothing to release.
+        // Dropping the registration releases the memory in its place.
         if registration.region.is_revoked() {
             return Err(Refusal::Revoked.into());
         }
@@ -175,12 +198,13 @@ impl From<ImportError> for Failure {
         match failed {
             ImportError::Own(error) => error.into(),
             ImportError::Exporter(error) if error == EINTR || error == ERESTARTSYS => EINTR.into(),
-            // NVIDIA's exporter takes its share of the BAR when it is asked to map. If there is none
-            // left, the 615 series says EIO and the earlier ones ENOMEM.
+            // NVIDIA's exporter allocates space in the BAR when it is asked to map. If none is
+            // left, the 615 series returns EIO and the earlier ones ENOMEM.
             ImportError::Exporter(error) if [ENOMEM, ENOSPC, EIO].contains(&error) => {
                 Refusal::BarFull.into()
             }
-            // From the 580 series on, it has its own list of chipsets that forward peer traffic.
+            // From the 580 series on, NVIDIA's exporter checks the chipset against a list of its
+            // own.
             ImportError::Exporter(error) if error == ENOTSUPP => Refusal::ExporterTopology.into(),
             ImportError::Exporter(_) => Refusal::Exporter.into(),
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One read or write: through the gate, to the disk, and into the counters.
+//! One read or write: checks it, issues it as direct I/O, and counts its result.
 
 use core::num::NonZeroU64;
 
@@ -23,22 +23,26 @@ use crate::sys::{task, trace, uapi};
 use crate::target::{self, Target};
 use crate::usage::Usage;
 
-/// A request as the caller gave it.
+/// A request as user space gave it. Nothing in it has been checked yet.
 pub(crate) struct Request<'a> {
     pub(crate) driver: &'a Arc<Driver>,
     pub(crate) usage: &'a Arc<Usage>,
     pub(crate) raw: &'a uapi::gpudio_request,
+    /// The region that the request names, or `None` if the client has none of that number.
     pub(crate) region: Option<Arc<Region>>,
     pub(crate) scratch: Scratch,
 }
 
+/// A request after its checks. `E` is the handler that will be called when its I/O ends.
 enum Checked<E> {
-    /// There is nothing for the disk to do.
+    /// The request has ended without I/O: it failed a check, or has no bytes that DMA can move.
     Finished(Outcome),
+    /// The request has passed, and its I/O can start.
     Ready(Prepared<Memory, E>, Issued),
 }
 
 impl Request<'_> {
+    /// Runs the request, and waits for its outcome.
     pub(crate) fn run(self) -> Outcome {
         match self.prepare::<()>() {
             Checked::Finished(outcome) => outcome,
@@ -46,6 +50,7 @@ impl Request<'_> {
         }
     }
 
+    /// Starts the request. Its outcome goes into `slot`, which may happen before this returns.
     pub(crate) fn start(self, slot: Slot) {
         match self.prepare() {
             Checked::Finished(outcome) => slot.fill(outcome),
@@ -66,6 +71,8 @@ impl Request<'_> {
         })
     }
 
+    /// Checks the region, the file, the verdict and the alignment, and then plans and prepares the
+    /// I/O.
     fn try_prepare<E: EndIo>(&self, direction: Direction) -> Result<Checked<E>, Failure> {
         let raw = self.raw;
         let trial = is_trial(raw.flags.into())?;
@@ -105,8 +112,9 @@ impl Request<'_> {
         if planned.bytes == 0 {
             return Ok(Checked::Finished(planned));
         }
-        // Bios of different priorities never merge. Under md nothing else keeps ours apart, so
-        // there the hint must go on a priority that the caller's cgroup will not replace.
+        // Bios of different priorities never merge. md clears `REQ_NOMERGE`, so on md only the
+        // GPU's priority hint keeps its bios apart from others. There the hint must go on a
+        // priority that the caller's cgroup will not replace.
         let priority = if pair.volume().allows_merging() {
             file.effective_priority()
         } else {
@@ -143,7 +151,7 @@ impl Request<'_> {
     }
 }
 
-/// What it takes to make sense of the file system's report.
+/// The record of an issued request, with which the file system's report becomes an [`Outcome`].
 struct Issued {
     driver: Arc<Driver>,
     usage: Arc<Usage>,
@@ -157,6 +165,7 @@ struct Issued {
 }
 
 impl Issued {
+    /// Works out the request's outcome, and traces and counts it.
     fn complete(self, report: Report) -> Outcome {
         let outcome = self.outcome(report);
         let time = task::now().saturating_sub(self.started);
@@ -172,7 +181,8 @@ impl Issued {
     }
 
     fn outcome(&self, report: Report) -> Outcome {
-        // A leg that joined meanwhile is unproved, and may have lost the data in silence.
+        // A leg that joined the volume during the I/O has not been proved, and may have lost the
+        // data without an error.
         if self.pair.has_lapsed() {
             return match report.end {
                 End::Failed(error) => Outcome::failed(error),
@@ -194,7 +204,7 @@ impl Issued {
     }
 }
 
-/// A submitted request that is at the disk.
+/// A request of the submit ioctl whose I/O is in flight.
 struct AsyncRequest {
     issued: Issued,
     slot: Slot,

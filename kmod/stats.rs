@@ -23,7 +23,9 @@ fn index(direction: Direction, field: usize) -> usize {
     direction as usize * FIELDS.len() + field
 }
 
-/// The requests of one GPU, or of all.
+/// The counters of the requests of one GPU, or of all GPUs.
+///
+/// Readers take no lock, so they may see a request in one counter and not yet in another.
 pub(crate) struct Traffic(Arc<Counters<{ IN_FLIGHT + 1 }>>);
 
 impl Traffic {
@@ -54,7 +56,8 @@ impl Traffic {
                 files.keep(dir.read_only(format_args!("{prefix}_{name}"), sum))?;
             }
         }
-        // The sum may see a request's end on one CPU and miss its start on another.
+        // The sum may see a request's end on one CPU and miss its start on another, and be
+        // negative.
         let counters = self.0.clone();
         let in_flight = move || (counters.sum(IN_FLIGHT) as i64).max(0);
         files.keep(dir.read_only("in_flight", in_flight))
@@ -90,7 +93,7 @@ impl Verdicts {
     }
 }
 
-/// Makes a file for each counter that is named.
+/// Makes a sysfs file for each counter in `names`, which gives its index and its name.
 fn publish_each<'a, const N: usize>(
     counters: &Arc<Counters<N>>,
     names: impl IntoIterator<Item = (usize, &'a str)>,

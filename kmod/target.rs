@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The checks on a file. File systems hand many cases of direct I/O to the CPU without a word.
+//! The checks on a request's file. In many cases a file system silently serves direct I/O with the
+//! CPU, through the page cache or otherwise, and these checks refuse those cases.
 
 use core::num::NonZeroU64;
 
@@ -11,14 +12,15 @@ use crate::sys::block::Disk;
 use crate::sys::dio::Direction;
 use crate::sys::file::File;
 
-/// A block device, or a regular file of ext4 or XFS.
+/// The result of inspecting a file, which is a block device or a regular file of ext4 or XFS.
 pub(crate) struct Target {
     pub(crate) disk: Disk,
     read: Result<(), Refusal>,
     write: Result<(), Refusal>,
     read_alignment: u32,
     write_alignment: u32,
-    /// A whole block, so that every run of the buffer holds whole blocks.
+    /// The alignment of the offset into the region. It is at least a logical block, so that every
+    /// physically contiguous run of the buffer holds whole blocks.
     pub(crate) memory_alignment: u32,
 }
 
@@ -51,20 +53,23 @@ impl Target {
             (inode.encrypted, Refusal::Encrypted),
             (inode.inline_data, Refusal::InlineData),
             (inode.realtime, Refusal::Realtime),
-            // The one cause left for ext4 to withhold direct I/O.
+            // After the cases above, data=journal is the only reason for ext4 to offer no direct
+            // I/O.
             (inode.direct_alignment == 0, Refusal::DataJournal),
         ]);
         let indirect = file.filesystem() == "ext4" && !inode.extents;
         let mapping = Refusal::first([(indirect, Refusal::NoExtents)]);
         self.write = self.read.and(self.write).and(mapping);
-        // XFS buffers a smaller write to a shared block. Both pad one to a new block with a bio of
-        // host zeros, which has our priority and so could merge with ours.
+        // Writes must be whole file system blocks. XFS buffers a partial write to a shared block.
+        // XFS and ext4 both pad a partial write to a new block with a bio of zeros in host memory,
+        // which has the request's priority and so could merge with its bios.
         let block = inode.block_size.max(inode.direct_alignment);
         self.write_alignment = self.write_alignment.max(block);
         Ok(())
     }
 
-    /// Whether the file allows it, given what its volume allows.
+    /// Checks that the file can go peer to peer in this direction. `volume` is the answer of its
+    /// volume, which counts after the file's own refusals.
     pub(crate) fn allows(
         &self,
         file: &File,
@@ -75,12 +80,12 @@ impl Target {
             Direction::Read => self.read,
             Direction::Write => self.write,
         };
-        // An inode keeps this flag even after its disk has lost it.
+        // An inode goes on needing stable writes even after its disk has stopped asking for them.
         let stable = Refusal::first([(file.needs_stable_writes(), Refusal::StableWrites)]);
         own.and(volume).and(stable)
     }
 
-    /// Of the file offset and the length.
+    /// Returns the alignment that a request's file offset and length must have.
     pub(crate) fn alignment(&self, direction: Direction) -> NonZeroU64 {
         let bytes = match direction {
             Direction::Read => self.read_alignment,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The traffic of one open file of the node, for `/proc/PID/fdinfo`.
+//! The traffic of one open file of `/dev/gpudio`, for `/proc/PID/fdinfo`.
 
 use core::fmt;
 
@@ -8,6 +8,8 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 
 use crate::sys::dio::Direction;
 
+/// The counters of one client. They take no lock, so a reader may see a request's bytes while the
+/// request still counts as in flight.
 pub(crate) struct Usage {
     in_flight: Atomic<u64>,
     bytes: [Atomic<u64>; 2],

@@ -17,6 +17,7 @@ use crate::sys::text::Name;
 use crate::sys::user::Plain;
 use crate::sys::{pci, task, uapi};
 
+/// The kind of a block device. `enum gpudio_device_kind` describes each.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
 enum Kind {
@@ -30,12 +31,14 @@ enum Kind {
     Mapper = uapi::GPUDIO_DEVICE_MAPPER,
 }
 
-/// All that a verdict depends on about one device. It is read without a lock, for every request.
+/// The properties of one device whose change makes a verdict lapse. Every request reads them again,
+/// without a lock.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct State {
     diskseq: u64,
     features: Features,
-    /// Of the folders `legs` and `md`. The second changes with an array's level or members' roles.
+    /// The kernfs revisions of the directories `Device::legs` and `Device::md`. The second changes
+    /// with an array's level or its members' roles.
     revisions: [u64; 2],
 }
 
@@ -49,18 +52,20 @@ impl State {
     }
 }
 
+/// One block device of a volume, as it was when the volume was scanned.
 pub(crate) struct Device {
-    /// `None` if it was gone already.
+    /// The device itself, or `None` if it was removed before the scan reached it.
     disk: Option<WeakDisk>,
     name: Name,
     number: DeviceNumber,
     depth: u32,
     kind: Kind,
     controller: Option<pci::Address>,
-    /// The sysfs folder with a link to each device under this one, or with `unlisted_paths` to
-    /// each of their controllers.
+    /// The sysfs directory that has a link to each device under this one. If `unlisted_paths` is
+    /// set, it is the NVMe subsystem's directory, which links to the paths' controllers.
     legs: Option<Entry>,
     unlisted_paths: Option<UnlistedPaths>,
+    /// The `md` directory in sysfs, if the device is an md array.
     md: Option<Entry>,
     state: State,
     refusal: Option<Refusal>,
@@ -81,7 +86,8 @@ impl Device {
             None
         };
         let legs = paths.or(subsystem).or_else(|| child("slaves"));
-        // First, so that any change during the rest of the scan makes the verdict lapse.
+        // The state is read before the legs are listed, so that any change during the rest of the
+        // scan makes the verdict lapse.
         let state = State::read(disk, [&legs, &md]);
         let controller = match &dir {
             Some(dir) => dir.find_ancestor(pci::Address::parse)?,
@@ -125,12 +131,13 @@ impl Device {
         self.name.as_str()
     }
 
-    /// `None` once it has been removed.
+    /// Returns the live device, or `None` once it has been removed.
     fn disk(&self) -> Option<Disk> {
         self.disk.as_ref().and_then(WeakDisk::upgrade)
     }
 
-    /// Whether it has a link to `leg`. md and device-mapper keep that when the leg is pulled.
+    /// Returns whether this device's sysfs directory links to `leg`. md and device-mapper keep that
+    /// link when the leg is removed.
     fn links_to(&self, leg: &Self) -> bool {
         let link = self.legs.as_ref().and_then(|legs| legs.follow(leg.name()));
         link.is_some_and(|link| leg.disk.as_ref().is_some_and(|leg| *leg.dir() == link))
@@ -145,7 +152,7 @@ impl Device {
             && paths.is_none_or(|paths| paths.is_unchanged(&disk))
     }
 
-    /// What is wrong with this device itself, given all those under it.
+    /// Checks that this device itself can do DMA with the GPU. `below` is every device under it.
     fn check(&self, below: &[Device], gpu: Option<&pci::Device>) -> Result<(), Refusal> {
         if self.disk.is_none() {
             return Err(Refusal::MissingDevice);
@@ -157,8 +164,9 @@ impl Device {
             Kind::NvmeFabric if !features.p2pdma => return Err(Refusal::FabricNoP2p),
             Kind::Other if name.starts_with("loop") => return Err(Refusal::Loop),
             Kind::Other if name.starts_with("vd") => return Err(Refusal::Virtio),
-            // Device-mapper never sets the flag for peer memory. But only targets that merely
-            // redirect a bio promise not to block, and they keep that promise if their legs do.
+            // Device-mapper never sets `BLK_FEAT_PCI_P2PDMA`, so `BLK_FEAT_NOWAIT` stands in for
+            // it. Only targets that merely remap a bio support NOWAIT, and a table of such targets
+            // has the flag if all its legs do.
             Kind::Mapper => {
                 let legs_are_nowait = below.iter().all(|leg| leg.state.features.nowait);
                 if below.is_empty() || (legs_are_nowait && !features.nowait) {
@@ -166,7 +174,8 @@ impl Device {
                 }
                 (true, true)
             }
-            // These too only redirect a bio. Their legs decide, since few kernels give them the flag.
+            // These drivers also only remap a bio. Few kernels give them `BLK_FEAT_PCI_P2PDMA`, so
+            // their legs decide.
             Kind::Multipath | Kind::Stripe | Kind::Mirror => (true, true),
             Kind::Nvme | Kind::NvmeFabric => (false, features.p2pdma),
             Kind::Other => (false, false),
@@ -208,13 +217,24 @@ impl Device {
     }
 }
 
-/// A block device and all under it, as seen from one GPU.
+/// A snapshot of a block device and all the devices under it, checked against one GPU.
+///
+/// # States
+///
+/// A snapshot never changes after [`Volume::scan`], and does not keep its devices from going away.
+/// It is current until [`Volume::find_changed`] finds a difference.
+///
+/// # Races
+///
+/// - The scan takes no lock of md's, device-mapper's or NVMe's, so the stack may change under it.
+///   Each device's state is read before its legs are listed, so `find_changed` sees such a change.
+/// - A device may change just after `find_changed` has looked at it.
 pub(crate) struct Volume {
     name: Name,
     number: DeviceNumber,
-    /// Depth first, itself included.
+    /// The devices in depth-first order, starting with the volume's own.
     devices: KVec<Device>,
-    /// The limits cut the scan short.
+    /// Whether the scan stopped at `GPUDIO_MAX_DEPTH` or `GPUDIO_MAX_DEVICES`.
     truncated: bool,
 }
 
@@ -230,6 +250,7 @@ impl Volume {
         Ok(volume)
     }
 
+    /// Appends `disk` and, by recursion, all the devices under it.
     fn add(&mut self, disk: &Disk, depth: u32, gpu: Option<&pci::Device>) -> Result {
         let index = self.devices.len();
         if depth >= uapi::GPUDIO_MAX_DEPTH || index >= uapi::GPUDIO_MAX_DEVICES as usize {
@@ -237,7 +258,8 @@ impl Volume {
             return Ok(());
         }
         let mut device = Device::inspect(disk, depth)?;
-        // A folder cannot be listed from here, but it can be asked for each device's name.
+        // kernfs gives a module no way to list a directory, so each block device's name is looked
+        // up in it. A directory whose revision is 0 has never had an entry.
         let mut legs = KVec::new();
         if device.legs.as_ref().is_some_and(|dir| dir.revision() != 0) {
             disk.for_all(|other| {
@@ -268,7 +290,8 @@ impl Volume {
         self.number
     }
 
-    /// Whether it was scanned from this very device, and not from an earlier one of that number.
+    /// Returns whether the snapshot is of this very device, and not of an earlier one of that
+    /// number.
     pub(crate) fn is(&self, disk: &Disk) -> bool {
         let top = self.devices.first().and_then(|top| top.disk.as_ref());
         top.is_some_and(|top| top.is(disk))
@@ -278,8 +301,8 @@ impl Volume {
         &self.devices
     }
 
-    /// Whether every device can take the GPU's memory. A stacked device inherits the features of
-    /// its legs, so the most telling refusal is the deepest one that is not the catch-all.
+    /// Checks that every device can do DMA with the GPU. A stacked device inherits the features of
+    /// its legs, so the deepest refusal names the cause best. The general `DeviceNoP2p` comes last.
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         if self.truncated {
             return Err(Refusal::TooManyDevices);
@@ -292,7 +315,7 @@ impl Volume {
         most_specific.map_or(Ok(()), |(_, refusal)| Err(refusal))
     }
 
-    /// The `GPUDIO_OPT_IN_*` flags that it calls for.
+    /// Returns the `GPUDIO_OPT_IN_*` flags that root must give for this volume.
     pub(crate) fn opt_ins(&self) -> u32 {
         let opt_in = |device: &Device| match device.kind {
             Kind::Mirror => uapi::GPUDIO_OPT_IN_MIRROR_WRITES,
@@ -306,32 +329,34 @@ impl Volume {
             .fold(0, |all, one| all | one)
     }
 
-    /// md clears `REQ_NOMERGE` from the bios that it passes down.
+    /// Returns whether the module's bios may merge with others on this volume: md clears
+    /// `REQ_NOMERGE` from the bios that it passes down.
     pub(crate) fn allows_merging(&self) -> bool {
         self.devices.iter().any(|device| device.md.is_some())
     }
 
-    /// The index of a device that is no longer as it was scanned.
+    /// Returns the index of a device that is no longer as it was scanned.
     pub(crate) fn find_changed(&self) -> Option<usize> {
         self.devices
             .iter()
             .position(|device| !device.is_unchanged())
     }
 
-    /// The index of a device that has been removed since the scan.
+    /// Returns the index of a device that has been removed since the scan.
     pub(crate) fn find_removed(&self) -> Option<usize> {
         self.devices
             .iter()
             .position(|device| device.disk().is_none())
     }
 
-    /// Whether a leg has been removed, and the device above it still counts on it.
+    /// Returns whether a leg has been removed while the device above it still links to it.
     pub(crate) fn misses_a_leg(&self) -> bool {
         let mut removed = self.devices.iter().filter(|leg| leg.disk().is_none());
         removed.any(|leg| self.devices.iter().any(|above| above.links_to(leg)))
     }
 
-    /// A fingerprint of what was scanned.
+    /// Returns a hash of the snapshot, by which `enable` can tell that the volume is still the one
+    /// that a query saw.
     pub(crate) fn layout(&self) -> u64 {
         let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
         for device in &self.devices {
@@ -341,7 +366,7 @@ impl Volume {
     }
 }
 
-/// FNV-1a.
+/// The 64-bit FNV-1a hash.
 struct Fnv(u64);
 
 impl Hasher for Fnv {

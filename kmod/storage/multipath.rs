@@ -2,9 +2,10 @@
 
 //! The paths of an NVMe multipath head, on kernels before 6.15, whose heads do not list them.
 //!
-//! The paths of the head `nvme0n2` are the hidden disks `nvme0c0n2`, `nvme0c1n2` and so on. One that
-//! goes is missed by the volume that holds it. One that comes shows in no folder of the head's, so
-//! the paths are counted again whenever any disk of the system has come or gone.
+//! The paths of the head `nvme0n2` are the hidden disks `nvme0c0n2`, `nvme0c1n2` and so on. The
+//! volume notices the removal of a path as it does that of any leg. But a new path shows in no
+//! sysfs directory of the head's, so the paths are counted again whenever any disk has come or
+//! gone.
 
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
@@ -13,17 +14,26 @@ use crate::sys::block::Disk;
 use crate::sys::kernfs::Entry;
 use crate::sys::text::Name;
 
+/// Watches the number of paths of one multipath head.
+///
+/// # Races
+///
+/// - Several tasks may count at once, and store their revisions in any order. An old revision in
+///   `counted_at` only causes another count.
+/// - The revision is read before the count, so a path that comes during a count causes another.
 pub(super) struct UnlistedPaths {
     head: Name,
     count: usize,
-    /// `/sys/block`. A disk gets its link there only after `Disk::for_all` can find it.
+    /// The directory `/sys/block`. A disk gets its link there only after `Disk::for_all` can find
+    /// it.
     all_disks: Entry,
-    /// The revision of that folder at which the count was last found right.
+    /// The revision of `all_disks` at which the count was last found to be unchanged.
     counted_at: Atomic<u64>,
 }
 
 impl UnlistedPaths {
-    /// The caller then looks for the paths, and gives their number to [`Self::expect`].
+    /// Starts to watch a head. The caller then finds the paths, and gives their number to
+    /// [`Self::expect`].
     pub(super) fn watch(head: &Disk) -> Result<Self> {
         let all_disks = Entry::at(&["block"]).ok_or(ENODEV)?;
         Ok(Self {
@@ -34,11 +44,13 @@ impl UnlistedPaths {
         })
     }
 
-    /// The count must be that of the paths which are judged: a second walk could find another.
+    /// Sets the number of paths. It must come from the walk that found the paths which the volume
+    /// checks, since a second walk could find an unchecked one.
     pub(super) fn expect(&mut self, count: usize) {
         self.count = count;
     }
 
+    /// Returns whether `disk` is a path of this head, judging by its name.
     pub(super) fn includes(&self, disk: &Disk) -> bool {
         let controller = || {
             let (subsystem, namespace) = self.head.as_str().rsplit_once('n')?;
@@ -55,7 +67,8 @@ impl UnlistedPaths {
         controller().is_some()
     }
 
-    /// Whether there are as many as there were. `any` is any disk.
+    /// Returns whether the head still has the expected number of paths. `any` may be any disk: it
+    /// only gives access to the block class.
     pub(super) fn is_unchanged(&self, any: &Disk) -> bool {
         let revision = self.all_disks.revision();
         if revision == self.counted_at.load(Relaxed) {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What `shim/bindgen` makes of `shim/shim.h` and the uapi.
+//! The declarations that `shim/bindgen` generates from `shim/shim.h` and `uapi/gpudio.h`.
 
 #![allow(
     clippy::all,

@@ -20,7 +20,7 @@ const MINOR_BITS: u32 = 20;
 pub(crate) struct DeviceNumber(pub(super) u32);
 
 impl DeviceNumber {
-    /// Takes `MAJOR:MINOR`, or the absolute path of a node.
+    /// Parses `MAJOR:MINOR`, or looks up the absolute path of a device node.
     pub(crate) fn parse(text: &str) -> Result<Self> {
         if text.starts_with('/') {
             let (path, mut number) = (Name::<256>::new(text)?, 0);
@@ -53,7 +53,7 @@ impl fmt::Display for DeviceNumber {
     }
 }
 
-/// What a disk's queue says of itself.
+/// The features of a disk's request queue. Later kernels name most of them `BLK_FEAT_*`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Features {
     pub(crate) p2pdma: bool,
@@ -63,17 +63,18 @@ pub(crate) struct Features {
     pub(crate) zoned: bool,
 }
 
-/// A block device, held without being opened. Hold it briefly: md cannot make an array again while
-/// its last one is held.
+/// A reference to a block device, which does not open it. Hold it briefly: md cannot create an
+/// array again while the gendisk of the stopped one is still referenced.
 ///
 /// # Invariants
 ///
-/// It owns a reference to `bd_device`, which keeps the gendisk and its queue in being too.
+/// This value owns a reference to `bd_device`, which also keeps the gendisk and its queue
+/// allocated.
 pub(crate) struct Disk(NonNull<bindings::block_device>);
 
 // SAFETY: devices are reference-counted, and we only read them.
 unsafe impl Send for Disk {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for Disk {}
 
 impl Disk {
@@ -90,13 +91,13 @@ impl Disk {
         disk.ok_or(ENODEV)
     }
 
-    /// The disk of a partition, or else itself.
+    /// Returns the whole disk of a partition, or else the device itself.
     pub(crate) fn whole(&self) -> Self {
         // SAFETY: a partition holds its disk, and every disk has a block device.
         Self(unsafe { NonNull::new_unchecked(bindings::gpudio_bdev_whole(self.as_raw())) })
     }
 
-    /// 0:0 for a hidden disk.
+    /// Returns the device number, which is 0:0 for a hidden disk such as an NVMe path.
     pub(crate) fn number(&self) -> DeviceNumber {
         DeviceNumber(self.info().number)
     }
@@ -106,12 +107,12 @@ impl Disk {
         unsafe { text::borrow(bindings::gpudio_bdev_name(self.as_raw())) }
     }
 
-    /// `None` if it has been removed.
+    /// Returns a weak reference, or `None` if the device has been removed.
     pub(crate) fn downgrade(&self) -> Option<WeakDisk> {
         self.dir().map(WeakDisk)
     }
 
-    /// A number that no other disk or medium has had since boot.
+    /// Returns the disk's sequence number, which no other disk or medium has had since boot.
     pub(crate) fn diskseq(&self) -> u64 {
         self.info().diskseq
     }
@@ -136,10 +137,10 @@ impl Disk {
         self.info().dma_alignment_mask.saturating_add(1)
     }
 
-    /// Its folder in sysfs, unless it has been removed.
+    /// Returns the device's directory in sysfs, unless the device has been removed.
     pub(crate) fn dir(&self) -> Option<Entry> {
         let dir = Entry::at(&["class", "block"])?.follow(self.name())?;
-        // A later disk may have taken its name.
+        // If this disk was removed, a later one may have taken its name.
         self.has_dir(&dir).then_some(dir)
     }
 
@@ -180,16 +181,18 @@ impl Drop for Disk {
     }
 }
 
-/// A block device that may go away.
+/// A weak reference to a block device. It holds only the device's sysfs node, and so lets the
+/// device be freed.
 ///
 /// # Invariants
 ///
-/// The entry is, or was, a block device's own folder.
+/// The entry is, or was, a block device's own directory.
 pub(crate) struct WeakDisk(Entry);
 
 impl WeakDisk {
     pub(crate) fn upgrade(&self) -> Option<Disk> {
-        // SAFETY: the invariant; the callee gives a reference with the device.
+        // SAFETY: by the invariant the node is a block device's directory, and the function returns
+        // a new reference to the device.
         unsafe { Disk::own(bindings::gpudio_bdev_of_dir(self.0.as_raw())) }
     }
 
@@ -197,7 +200,7 @@ impl WeakDisk {
         disk.has_dir(&self.0)
     }
 
-    /// Its folder, to which links may remain after it has gone.
+    /// Returns the device's sysfs directory. Links to that may remain after the device has gone.
     pub(crate) fn dir(&self) -> &Entry {
         &self.0
     }
@@ -208,13 +211,14 @@ impl WeakDisk {
 pub(crate) struct Priority(pub(super) u16);
 
 impl Priority {
-    /// The calling task's own.
+    /// Returns the calling task's I/O priority.
     pub(crate) fn of_task() -> Self {
-        // SAFETY: callable from any task.
+        // SAFETY: any task may call the function.
         Self(unsafe { bindings::gpudio_current_ioprio() })
     }
 
-    /// The same priority with this hint. The block layer would replace one that has no class.
+    /// Returns this priority with `hint`. A priority without a class becomes the default
+    /// best-effort one first, since the block layer would otherwise replace it, hint and all.
     pub(crate) fn with_hint(self, hint: u32) -> Self {
         let base = match u32::from(self.0) {
             classless if classless >> bindings::GPUDIO_IOPRIO_CLASS_SHIFT == 0 => {
@@ -227,13 +231,13 @@ impl Priority {
     }
 }
 
-/// Runs `submit` with the block layer's plug in, so that its requests reach the disks together.
+/// Runs `submit` under a `blk_plug`, so that its requests reach the disks together.
 pub(crate) fn plugged<T>(submit: impl FnOnce() -> T) -> T {
     let plug = Opaque::<bindings::gpudio_plug>::zeroed();
     // SAFETY: the plug stays in place until it is finished, by the same task.
     unsafe { bindings::gpudio_blk_start_plug(plug.get()) };
     let result = submit();
-    // SAFETY: it was started above.
+    // SAFETY: the plug was started above.
     unsafe { bindings::gpudio_blk_finish_plug(plug.get()) };
     result
 }

@@ -2,9 +2,8 @@
 
 //! Direct I/O between a file and peer memory.
 //!
-//! A [`InFlight`] is on the heap from [`Dio::prepare`] until it lands. `pending` counts the submitter
-//! and each piece at the disk. Whoever takes it to zero lands the flight or, since that may be an
-//! interrupt handler, hands it to the waiting task or the work queue.
+//! [`Dio::prepare`] makes every allocation that an I/O needs. [`Prepared::run`] then issues the I/O
+//! and waits for it, or [`Prepared::start`] issues it and has an [`EndIo`] called at its end.
 
 use core::cell::Cell;
 use core::ops::Range;
@@ -29,11 +28,12 @@ pub(crate) enum Direction {
 
 /// How a transfer ended.
 pub(crate) struct Report {
-    /// Moved by DMA, from the start.
+    /// The number of bytes that DMA moved, counted from the start of the transfer.
     pub(crate) bytes: u64,
     pub(crate) end: End,
 }
 
+/// The reason why a transfer moved no more than it did.
 pub(crate) enum End {
     Complete,
     Short,
@@ -42,18 +42,18 @@ pub(crate) enum End {
     Failed(Error),
 }
 
-/// Who waits for a transfer that was started with [`Prepared::start`].
+/// The completion handler of a transfer that was started with [`Prepared::start`].
 pub(crate) trait EndIo: Send + 'static {
-    /// Runs in a task, after the file and the memory have been let go.
+    /// Runs in process context, after the transfer has dropped the file and the memory.
     fn end_io(self, report: Report);
 }
 
-/// A listener for [`Prepared::run`], which needs none.
+/// The handler type for [`Prepared::run`], which calls no handler.
 impl EndIo for () {
     fn end_io(self, _: Report) {}
 }
 
-/// What to transfer.
+/// The description of one transfer, between a file and `part` of `memory`.
 pub(crate) struct Dio<M> {
     pub(crate) file: File,
     pub(crate) file_offset: u64,
@@ -63,49 +63,74 @@ pub(crate) struct Dio<M> {
     pub(crate) priority: Priority,
 }
 
-/// One call into the file system.
+/// One call of `read_iter` or `write_iter`, with its kiocb. A transfer on a file system has one,
+/// and a transfer on a block device has one for each pagemap that its buffer crosses.
 #[repr(C)]
 struct Subrequest {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     iocb: Opaque<bindings::gpudio_iocb>,
     segments: Range<usize>,
     len: usize,
-    /// Written by the completion callback if the piece was queued, else by the submitter.
+    /// The bytes moved, or a negative errno. The completion callback writes it if the call returned
+    /// `-EIOCBQUEUED`, and otherwise the submitter does.
     result: Cell<i64>,
-    /// The submitter writes these.
+    /// The [`InFlight`] that owns this subrequest. Only the submitter writes this field and the
+    /// next two.
     io: Cell<*mut c_void>,
     queued: Cell<bool>,
     copied: Cell<bool>,
 }
 
+/// A transfer, from its preparation to its end. It is on the heap, where the kernel points to it.
+///
+/// # States
+///
+/// 1. Prepared: a [`Prepared`] owns it, and `pending` is 1, which stands for the submitter.
+/// 2. Issuing: the submitter calls the file system for each subrequest, and counts it in `pending`.
+/// 3. Waiting: the submitter has given up its count, and queued subrequests hold the rest.
+/// 4. Ended: `pending` is 0, and [`InFlight::finish`] frees it. If the submitter took the count to
+///    0, it calls that itself. A completion callback may be in an interrupt, so it wakes the
+///    submitter or, if there is a handler, queues `work`.
+///
+/// # Races
+///
+/// - A subrequest may complete before its call has returned. The submitter's count keeps the
+///   transfer allocated, and the two sides write different fields.
+/// - Subrequests complete in any order. The report counts bytes only up to the first one that
+///   failed or fell short, though later ones may have moved data.
+/// - A callback may still be returning after the transfer has been freed. It touches nothing by
+///   then, and unloading waits for it in `gpudio_workqueue_destroy`.
 #[repr(C)]
 struct InFlight<M, E> {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     work: Opaque<bindings::gpudio_work>,
     done: Opaque<bindings::gpudio_done>,
     pending: Atomic<usize>,
-    /// Without one, the submitter waits on `done`.
+    /// The completion handler. If there is none, the submitter waits on `done`.
     handler: Option<E>,
     segments: KVVec<bindings::gpudio_segment>,
     subreqs: KVVec<Subrequest>,
-    /// Before `dio`, whose drop may wait for the locks of the driver that waits for these.
+    /// These references are dropped before `dio`. Dropping that may unmap the dma-buf, which takes
+    /// locks of the GPU's driver, and the driver may hold those while it waits for these
+    /// references.
     _pagemaps: PageMapRefs,
     dio: Dio<M>,
 }
 
-/// A transfer that has all the memory that it needs, so that starting it cannot fail.
+/// A transfer whose allocations have all been made, so that starting it cannot fail.
 pub(crate) struct Prepared<M, E>(KBox<InFlight<M, E>>);
 
 impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
-    /// `ENODEV` if the memory has no pages now.
+    /// Builds the segments and the subrequests. Fails with `ENODEV` if the GPU's driver has removed
+    /// the memory's pagemap, or has been unbound.
     pub(crate) fn prepare<E: EndIo>(self) -> Result<Prepared<M, E>> {
         let pages: &Pages = (*self.memory).as_ref();
         let len = self.part.end.saturating_sub(self.part.start);
         if len == 0 || len > bindings::GPUDIO_MAX_LENGTH.into() || self.part.end > pages.len() {
             return Err(EINVAL);
         }
-        // A block device builds one bio for a small request, and a bio ends with its pagemap.
-        // File systems go on with another.
+        // A bio cannot span two pagemaps. A file system goes on with another bio there, but a block
+        // device builds only one for a small request and cuts it short. So its I/O is split here.
         let split = self.file.is_block_device();
         let mut pagemaps = PageMapRefs::default();
         let all = pages.segments(self.part.clone(), &mut pagemaps);
@@ -139,11 +164,12 @@ impl<M: AsRef<Pages> + Send + Sync + 'static> Dio<M> {
 }
 
 impl<M: AsRef<Pages> + Send + Sync + 'static, E: EndIo> Prepared<M, E> {
-    /// Transfers and waits. Like any direct I/O it cannot be interrupted.
+    /// Issues the transfer and waits for it. As with any direct I/O, the wait cannot be
+    /// interrupted.
     pub(crate) fn run(self) -> Report {
         let io = KBox::into_raw(self.0);
-        // SAFETY: the flight stays in place until it lands, which is after `pending` reached zero:
-        // here, or in a callback that then completes `done`.
+        // SAFETY: the transfer stays allocated until `finish`, which runs after `pending` has
+        // reached zero: in `issue`, or in a callback that then completes `done`.
         unsafe {
             bindings::gpudio_done_init((*io).done.get());
             if !InFlight::issue(io) {
@@ -153,12 +179,12 @@ impl<M: AsRef<Pages> + Send + Sync + 'static, E: EndIo> Prepared<M, E> {
         }
     }
 
-    /// Starts the transfer. The listener may be called before this returns.
+    /// Issues the transfer. The handler may be called before this returns.
     pub(crate) fn start(mut self, handler: E) {
         self.0.handler = Some(handler);
         let io = KBox::into_raw(self.0);
-        // SAFETY: the flight stays in place until it lands, which is after `pending` reached zero:
-        // here, or in a callback that then queues `work`.
+        // SAFETY: the transfer stays allocated until `finish`, which runs after `pending` has
+        // reached zero: in `issue`, or in a callback that then queues `work`.
         unsafe {
             bindings::gpudio_work_init((*io).work.get(), Some(InFlight::<M, E>::notify));
             if InFlight::issue(io) {
@@ -183,14 +209,16 @@ impl Subrequest {
 }
 
 impl<M, E: EndIo> InFlight<M, E> {
-    /// Sends the pieces off, and gives up the submitter's count. True if that was the last.
+    /// Issues the subrequests, and gives up the submitter's count. Returns true if that was the
+    /// last count, in which case the caller must finish the transfer.
     ///
     /// # Safety
     ///
-    /// `io` must be new from `KBox::into_raw`, with `work` initialised if it has a listener and
-    /// else `done`. After a false result it may be gone, if it has a listener.
+    /// `io` must be new from `KBox::into_raw`. If it has a handler, `work` must be initialised, and
+    /// the transfer may already be freed when this returns false. Otherwise `done` must be
+    /// initialised.
     unsafe fn issue(io: *mut Self) -> bool {
-        // SAFETY: our count keeps the flight from landing.
+        // SAFETY: the submitter's count keeps the transfer allocated.
         let this = unsafe { &*io };
         let mut position = this.dio.file_offset;
         for subreq in &this.subreqs {
@@ -198,7 +226,7 @@ impl<M, E: EndIo> InFlight<M, E> {
             position = range.end;
             subreq.io.set(io.cast());
             this.pending.add(1, Relaxed);
-            // SAFETY: the piece is this flight's, and counted.
+            // SAFETY: the subrequest is this transfer's, and has just been counted in `pending`.
             let result = unsafe { this.call(subreq, range.start) };
             if result == -i64::from(bindings::GPUDIO_EIOCBQUEUED) {
                 subreq.queued.set(true);
@@ -219,7 +247,8 @@ impl<M, E: EndIo> InFlight<M, E> {
 
     /// # Safety
     ///
-    /// `subreq` must be one of this flight's, unused, with `io` set and counted in `pending`.
+    /// `subreq` must be one of this transfer's, not yet issued, with `io` set, and counted in
+    /// `pending`.
     unsafe fn call(&self, subreq: &Subrequest, position: u64) -> i64 {
         let segments = &self.segments[subreq.segments.clone()];
         let dio = bindings::gpudio_dio {
@@ -232,26 +261,28 @@ impl<M, E: EndIo> InFlight<M, E> {
             priority: self.dio.priority.0,
             write: self.dio.direction == Direction::Write,
         };
-        // SAFETY: the flight keeps the file, the kiocb, the segments and the pages under them until
-        // the piece has completed.
+        // SAFETY: the transfer keeps the file, the kiocb, the segments and the pages under them
+        // until the subrequest has completed.
         unsafe { bindings::gpudio_dio_start(subreq.iocb.get(), &dio) }
     }
 
-    /// Whether a piece that ended at once shows the marks of buffered I/O.
+    /// Returns whether a subrequest that completed synchronously fell back to buffered I/O. The
+    /// signs are a cleared `IOCB_DIRECT`, or cached pages after a write.
     fn fell_back(&self, subreq: &Subrequest, range: &Range<u64>) -> bool {
-        // SAFETY: the piece has ended, so nothing else uses its kiocb.
+        // SAFETY: the subrequest has ended, so nothing else uses its kiocb.
         let direct = unsafe { bindings::gpudio_dio_is_direct(subreq.iocb.get()) };
         !direct || (self.dio.direction == Direction::Write && self.dio.file.is_cached(range))
     }
 
-    /// Runs in any context.
+    /// The kiocb's completion callback. It runs in any context, interrupts included.
     ///
     /// # Safety
     ///
-    /// Only the file system may call it, once, for the kiocb of a queued piece.
+    /// Only the file system may call this, once, for the kiocb of a queued subrequest.
     unsafe extern "C" fn complete(iocb: *mut bindings::gpudio_iocb, result: i64) {
-        // SAFETY: the piece's count keeps the flight until the subtraction. After that it is
-        // touched only if the count was the last, and then nothing else can land it.
+        // SAFETY: the subrequest's count keeps the transfer allocated until the subtraction. After
+        // that the transfer is touched only if the count was the last, and then nothing else can
+        // free it.
         unsafe {
             let subreq = iocb.cast::<Subrequest>();
             (*subreq).result.set(result);
@@ -267,34 +298,36 @@ impl<M, E: EndIo> InFlight<M, E> {
         }
     }
 
+    /// Finishes a transfer, and calls its handler. This is the function of the work item.
+    ///
     /// # Safety
     ///
-    /// `work` must point to a flight, on the terms of `finish`.
+    /// `work` must be the `work` field of a transfer that meets the requirements of `finish`.
     unsafe extern "C" fn notify(work: *mut bindings::gpudio_work) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's requirements.
         if let (report, Some(handler)) = unsafe { Self::finish(work.cast()) } {
             handler.end_io(report);
         }
     }
 
-    /// Frees the flight, and with it the file and the memory.
+    /// Frees the transfer, which drops its file and its memory. Returns its report and its handler.
     ///
     /// # Safety
     ///
-    /// `pending` must be zero. Call it once, in a task.
+    /// `pending` must be zero. Call this once, in process context.
     unsafe fn finish(io: *mut Self) -> (Report, Option<E>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's requirements.
         let mut this = unsafe { KBox::from_raw(io) };
         for subreq in this.subreqs.iter().filter(|subreq| subreq.queued.get()) {
-            // SAFETY: the piece was queued and has completed, and we still hold its file.
+            // SAFETY: the subrequest was queued and has completed, and we still hold its file.
             unsafe { bindings::gpudio_dio_end(subreq.iocb.get()) };
         }
         this.drop_stale_cache();
         (this.report(), this.handler.take())
     }
 
-    /// Read-ahead may have cached the old data while a write was at the disk. File systems drop it
-    /// themselves, but a block device does so only after a synchronous call.
+    /// Drops the pages that read-ahead cached, with the old data, while a write was in flight. File
+    /// systems do that themselves, but a block device does so only after a synchronous write.
     fn drop_stale_cache(&self) {
         let Dio {
             file,

@@ -14,14 +14,16 @@ use kernel::types::Opaque;
 use super::fault::{self, gfp};
 use super::{bindings, file, pci, work};
 
+/// A reference to a `struct dma_buf`.
+///
 /// # Invariants
 ///
-/// It owns a reference to the dma-buf.
+/// This value owns a reference to the dma-buf.
 pub(crate) struct DmaBuf(NonNull<bindings::dma_buf>);
 
 impl DmaBuf {
     pub(crate) fn get(fd: i32) -> Result<Self> {
-        // SAFETY: callable from any task, with any number.
+        // SAFETY: any task may call the function, with any number.
         let raw = from_err_ptr(unsafe { bindings::gpudio_dma_buf_get(fd) })?;
         NonNull::new(raw).map(Self).ok_or(EBADF)
     }
@@ -49,7 +51,7 @@ impl DmaBuf {
         // SAFETY: we hold the dma-buf.
         unsafe { bindings::gpudio_dma_buf_lock(self.0.as_ptr()) };
         let result = action();
-        // SAFETY: it was locked above.
+        // SAFETY: the reservation lock was taken above.
         unsafe { bindings::gpudio_dma_buf_unlock(self.0.as_ptr()) };
         result
     }
@@ -62,22 +64,37 @@ impl Drop for DmaBuf {
     }
 }
 
-/// Who is told when the exporter wants its memory back.
+/// The user of a [`Mapping`], which is told when the exporter wants its memory back.
 pub(crate) trait Importer: Send + Sync + 'static {
-    /// Runs under the reservation lock, so it must not drop the [`Mapping`].
+    /// Stops new uses of the memory. It runs under the reservation lock, so it must not drop the
+    /// [`Mapping`].
     fn revoke(&self);
-    /// Runs after each `revoke`, or after several, in a work item. It may drop the mapping.
+    /// Gives up the memory, and may drop the mapping. It runs in a work item after `revoke`;
+    /// several revocations may share one call.
     fn release(&self);
 }
 
-/// Takes the exporter's call to an importer.
+/// Passes the exporter's `move_notify` or `invalidate_mappings` callback on to an [`Importer`].
+///
+/// # States
+///
+/// - Idle: only the [`Mapping`] holds it.
+/// - Queued or running: a revocation has queued `work`, which holds a reference of its own.
+///
+/// # Races
+///
+/// - The exporter may revoke as soon as the dma-buf is attached, before [`Mapping::new`] returns.
+/// - A revocation that finds the work queued shares that run. One that finds it running queues it
+///   again.
+/// - The mapping may be dropped while the work is queued or running, and by that work itself.
 ///
 /// # Invariants
 ///
-/// It is in an `Arc`, and `work` is initialised. Queued work owns a count of that `Arc`.
+/// The notifier is in an `Arc`, and `work` is initialised. Queued work owns a reference to that
+/// `Arc`.
 #[repr(C)]
 struct Notifier<I> {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     callback: bindings::gpudio_importer,
     work: Opaque<bindings::gpudio_work>,
     importer: Arc<I>,
@@ -85,7 +102,7 @@ struct Notifier<I> {
 
 // SAFETY: any task may queue work, and the importer is `Send` and `Sync`.
 unsafe impl<I: Importer> Send for Notifier<I> {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl<I: Importer> Sync for Notifier<I> {}
 
 impl<I: Importer> Notifier<I> {
@@ -105,14 +122,15 @@ impl<I: Importer> Notifier<I> {
 
     /// # Safety
     ///
-    /// Only the shim may call it, for an attachment that [`Mapping::new`] made.
+    /// Only the shim may call this, for an attachment that [`Mapping::new`] made.
     unsafe extern "C" fn revoke(callback: *const bindings::gpudio_importer) {
-        // SAFETY: this borrows the count that the mapping keeps until it has detached, which takes
-        // the reservation lock that our caller holds.
+        // SAFETY: this borrows the reference that the mapping keeps until it has detached.
+        // Detaching takes the reservation lock, which our caller holds.
         let this = ManuallyDrop::new(unsafe { Arc::from_raw(callback.cast::<Self>()) });
         this.importer.revoke();
         let counted = Arc::clone(&this).into_raw();
-        // SAFETY: the new count keeps the work in place. If that was queued already it has one.
+        // SAFETY: the new reference keeps the work allocated. If the work was queued already, it
+        // has a reference, and the new one is dropped.
         unsafe {
             if !work::queue(this.work.get()) {
                 drop(Arc::from_raw(counted));
@@ -122,9 +140,9 @@ impl<I: Importer> Notifier<I> {
 
     /// # Safety
     ///
-    /// Only the work queue may call it, for work that `revoke` queued.
+    /// Only the workqueue may call this, for work that `revoke` queued.
     unsafe extern "C" fn release(work: *mut bindings::gpudio_work) {
-        // SAFETY: the work lies within a notifier, and owns a count of it.
+        // SAFETY: the work item is a field of a notifier, and owns a reference to that notifier.
         let this = unsafe { Arc::<Self>::from_raw(work.byte_sub(offset_of!(Self, work)).cast()) };
         this.importer.release();
     }
@@ -134,11 +152,13 @@ impl<I: Importer> Notifier<I> {
 pub(crate) enum ImportError {
     /// The module itself ran out of memory, or was interrupted.
     Own(Error),
-    /// The exporter refused to attach, pin or map. Before Linux 6.15, one that cannot move its
-    /// memory is asked to map as part of attaching, so the step tells nothing.
+    /// The exporter refused to attach, pin or map. The step is not recorded, since it would
+    /// mislead: before Linux 6.15, an exporter that cannot move its memory maps it while attaching.
     Exporter(Error),
 }
 
+/// A dma-buf that is attached, pinned and mapped for DMA. Dropping it undoes all three.
+///
 /// # Invariants
 ///
 /// `attachment` is attached to `buffer`, with the notifier as its private data. It is pinned if
@@ -154,7 +174,7 @@ pub(crate) struct Mapping<I: Importer> {
 
 // SAFETY: any task may unmap and detach, and the table is only read.
 unsafe impl<I: Importer> Send for Mapping<I> {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl<I: Importer> Sync for Mapping<I> {}
 
 impl<I: Importer> Mapping<I> {
@@ -180,11 +200,11 @@ impl<I: Importer> Mapping<I> {
         };
         let mapped: Result = this.buffer.locked(|| {
             fault::step()?;
-            // SAFETY: it is attached, and we hold the reservation lock.
+            // SAFETY: the attachment is live, and we hold the reservation lock.
             to_result(unsafe { bindings::gpudio_dma_buf_pin(this.attachment) })?;
             this.pinned = true;
             fault::step()?;
-            // SAFETY: as above.
+            // SAFETY: the attachment is live, and we hold the reservation lock.
             let table = unsafe { bindings::gpudio_dma_buf_map(this.attachment) };
             this.table = from_err_ptr(table)?;
             Ok(())
@@ -198,7 +218,7 @@ impl<I: Importer> Mapping<I> {
         Ok(this)
     }
 
-    /// The buffer's DMA addresses, in order.
+    /// Returns the buffer's DMA addresses, in order.
     pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + '_ {
         let mut count = 0;
         // SAFETY: `new` returns only with a table.
@@ -223,7 +243,7 @@ impl<I: Importer> Drop for Mapping<I> {
                 bindings::gpudio_dma_buf_unpin(self.attachment);
             }
         });
-        // SAFETY: it is attached, and no longer mapped or pinned.
+        // SAFETY: the attachment is live, and no longer mapped or pinned.
         unsafe { bindings::gpudio_dma_buf_detach(self.buffer.0.as_ptr(), self.attachment) }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An open file of the caller's: its facts, its page cache and its extents.
+//! A file that the caller has open: its properties, its page cache and its extents.
 
 use core::ops::Range;
 use core::ptr::NonNull;
@@ -12,26 +12,29 @@ use super::block::{Disk, Priority};
 use super::user::UserArray;
 use super::{bindings, text};
 
+/// A reference to a `struct file`.
+///
 /// # Invariants
 ///
-/// It owns a reference to a file that was not opened with `O_PATH`.
+/// This value owns a reference to a file that was not opened with `O_PATH`.
 pub(crate) struct File(NonNull<bindings::file>);
 
 // SAFETY: files are reference-counted, and we never use the file position.
 unsafe impl Send for File {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for File {}
 
 /// What a file system says about one regular file.
 pub(crate) type Attributes = bindings::gpudio_inode_info;
 
-/// Part of a file that has blocks.
+/// A range of a file that has blocks on the disk. If it is unwritten, it reads as zeros.
 pub(crate) struct Extent {
     pub(crate) range: Range<u64>,
     pub(crate) unwritten: bool,
 }
 
-/// User memory for `fiemap`, which writes nowhere else. The user can forge what is read from it.
+/// The address of a buffer that user space lends for extents, since `fiemap` writes only to user
+/// memory. What is read back from it may have been forged.
 #[derive(Clone, Copy)]
 pub(crate) struct Scratch(pub(crate) u64);
 
@@ -51,7 +54,7 @@ impl Scratch {
 
 impl File {
     pub(crate) fn get(fd: i32) -> Result<Self> {
-        // SAFETY: callable from any task, with any number.
+        // SAFETY: any task may call the function, with any number.
         let raw = unsafe { bindings::gpudio_fget(fd as u32) };
         NonNull::new(raw).map(Self).ok_or(EBADF)
     }
@@ -64,7 +67,7 @@ impl File {
         self.info().writable
     }
 
-    /// `fcntl` may change this at any time.
+    /// Returns whether `O_APPEND` is set. `fcntl` may change that at any time.
     pub(crate) fn appends(&self) -> bool {
         self.info().appends
     }
@@ -77,13 +80,13 @@ impl File {
         self.info().block_device
     }
 
-    /// The name of its file system's type.
+    /// Returns the name of the file system's type, such as `ext4`.
     pub(crate) fn filesystem(&self) -> &str {
-        // SAFETY: the file holds its superblock, and that its type.
+        // SAFETY: the file holds its superblock, which holds the file system type and its name.
         unsafe { text::borrow(bindings::gpudio_file_system(self.as_raw())) }
     }
 
-    /// The block device that it is, or the main one of its file system.
+    /// Returns the device of a block device file, or else the main device of the file system.
     pub(crate) fn disk(&self) -> Option<Disk> {
         // SAFETY: we hold the file, and the callee gives a reference with the device.
         unsafe { Disk::own(bindings::gpudio_file_bdev(self.as_raw())) }
@@ -113,7 +116,7 @@ impl File {
         to_result(unsafe { bindings::gpudio_file_permit_read(self.as_raw(), start, len) })
     }
 
-    /// Waits while its file system is frozen.
+    /// Waits while the file system is frozen.
     pub(crate) fn wait_for_thaw(&self) {
         // SAFETY: we hold the file.
         unsafe { bindings::gpudio_file_wait_for_thaw(self.as_raw()) }
@@ -132,7 +135,7 @@ impl File {
         unsafe { bindings::gpudio_cache_has_page(self.as_raw(), first, last) }
     }
 
-    /// Drops the range's clean cached pages, and says whether all went.
+    /// Drops the range's clean cached pages, and returns whether no page is left.
     pub(crate) fn drop_cache(&self, range: &Range<u64>) -> bool {
         let (first, last) = inclusive(range);
         // SAFETY: we hold the file.
@@ -149,8 +152,9 @@ impl File {
         to_result(count).map(|()| count as u32)
     }
 
-    /// The priority that the caller's I/O to this file has once its cgroup's `io.prio.class` has
-    /// been applied. On kernels where merging is harmless, it is the task's own.
+    /// Returns the priority that the caller's I/O to this file has once its cgroup's
+    /// `io.prio.class` has been applied. On kernels where merging is harmless, returns the task's
+    /// own priority.
     pub(crate) fn effective_priority(&self) -> Priority {
         let Some(disk) = self.disk() else {
             return Priority::of_task();
@@ -181,7 +185,7 @@ impl Drop for File {
 /// `file` must be live.
 pub(super) unsafe fn info(file: *mut bindings::file) -> bindings::gpudio_file_info {
     let mut info = Default::default();
-    // SAFETY: the caller's promise, and `info` is writable.
+    // SAFETY: the caller meets this function's requirements, and `info` is writable.
     unsafe { bindings::gpudio_file_info(file, &mut info) };
     info
 }

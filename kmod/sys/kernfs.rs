@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Looks at other drivers' folders in sysfs.
+//! Looks at other drivers' directories in sysfs.
 //!
-//! md, device-mapper and NVMe keep their structures private, but all publish their legs there. A
-//! held node also stays safe to walk after its device is gone, which `device::parent` does not.
+//! md, device-mapper and NVMe keep their structures private, but all publish their legs in sysfs. A
+//! referenced node also stays safe to walk after its device is gone, unlike `device->parent`.
 //!
-//! Nodes are found only by name, from the root. A kobject's own pointer to its node is of no use:
-//! before Linux 6.8 the node may be freed between reading that and taking a reference.
+//! Nodes are found only by name, from the root. `kobject->sd` cannot be used: before Linux 6.8 the
+//! node may be freed between reading that pointer and taking a reference.
 
 use core::fmt::Display;
 use core::ptr::NonNull;
@@ -17,26 +17,27 @@ use kernel::prelude::*;
 use super::bindings;
 use super::text::Name;
 
-/// Enough for a device behind 30 PCI bridges.
+/// The size of the buffer for a sysfs path. It is enough for a device behind 30 PCI bridges.
 const MAX_PATH: usize = 512;
 
-/// A folder, file or link.
+/// A reference to a `kernfs_node`: a directory, file or link. The node may be removed from sysfs at
+/// any time, and stays allocated while it is referenced.
 ///
 /// # Invariants
 ///
-/// It owns a reference to the node.
+/// This value owns a reference to the node.
 #[derive(PartialEq, Eq)]
 pub(crate) struct Entry(NonNull<bindings::kernfs_node>);
 
 // SAFETY: nodes are reference-counted, and kernfs does its own locking.
 unsafe impl Send for Entry {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for Entry {}
 
 impl Entry {
-    /// The entry with this path below `/sys`.
+    /// Looks up a path below `/sys`.
     pub(crate) fn at(path: &[&str]) -> Option<Self> {
-        // SAFETY: callable from any task.
+        // SAFETY: any task may call the function.
         let root = Self(NonNull::new(unsafe { bindings::gpudio_kernfs_root() })?);
         path.iter().try_fold(root, |dir, name| dir.child(name))
     }
@@ -48,27 +49,27 @@ impl Entry {
         NonNull::new(raw).map(Self)
     }
 
-    /// What this folder's link of that name points to.
+    /// Returns the target of the link `name` in this directory.
     pub(crate) fn follow(&self, name: impl Display) -> Option<Self> {
         let link = self.child(name)?;
         // SAFETY: we hold the node.
         NonNull::new(unsafe { bindings::gpudio_kernfs_link_target(link.as_raw()) }).map(Self)
     }
 
-    /// False once it has been removed.
+    /// Returns false once the node has been removed from sysfs.
     pub(crate) fn is_linked(&self) -> bool {
         // SAFETY: we hold the node.
         unsafe { bindings::gpudio_kernfs_is_linked(self.as_raw()) }
     }
 
-    /// A number that grows whenever an entry of this folder comes or goes.
+    /// Returns a number that grows whenever an entry of this directory is added or removed.
     pub(crate) fn revision(&self) -> u64 {
         // SAFETY: we hold the node.
         unsafe { bindings::gpudio_kernfs_revision(self.as_raw()) }
     }
 
-    /// What `parse` makes of the nearest ancestor's name that it accepts.
-    // Or a caller that recurses would hold the path in each frame.
+    /// Calls `parse` with the name of each ancestor, nearest first, and returns its first result.
+    // Inlining this would put the path's buffer in each stack frame of a recursive caller.
     #[inline(never)]
     pub(crate) fn find_ancestor<T>(&self, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
         let mut path = [0; MAX_PATH];

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The caps that root can change. They are the module's parameters.
+//! The limits that root can change. They are the module's parameters.
 
 use super::bindings;
 
@@ -10,7 +10,7 @@ pub(crate) enum Limit {
     Regions = bindings::GPUDIO_LIMIT_REGIONS,
     RegisteredBytes = bindings::GPUDIO_LIMIT_REGISTERED_BYTES,
     Requests = bindings::GPUDIO_LIMIT_REQUESTS,
-    /// For each GPU, where the others are for each user. 0 means the size of its largest BAR.
+    /// This limit is for each GPU, and the others for each user. 0 means the GPU's largest BAR.
     PagesBytes = bindings::GPUDIO_LIMIT_PAGES_BYTES,
 }
 

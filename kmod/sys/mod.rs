@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers of the kernel. All `unsafe` code is in this folder.
+//! Safe wrappers of the kernel. All `unsafe` code is here: the crate denies it everywhere else.
 //!
-//! The wrappers call only `shim/`, whose C holds every layout and every difference between kernels.
-//! Boxes, vectors, `Arc`, atomics and mutexes come from the crate `kernel`: Rust for Linux's, or
-//! the one in `portable/`.
+//! The wrappers call only the C functions in `shim/`, which know the layouts of the kernel's
+//! structures and every difference between kernels. Boxes, vectors, `Arc`, atomics and mutexes come
+//! from the crate `kernel`: Rust for Linux's, or the one in `portable/`.
 
 mod bindings;
 pub(crate) mod block;
@@ -34,7 +34,7 @@ pub(crate) mod uapi {
     pub(crate) use super::bindings::*;
 }
 
-/// The error for a positive errno that the prelude does not name on every kernel.
+/// Returns the error for a positive errno that the prelude does not name on every kernel.
 pub(crate) fn errno(number: u32) -> Error {
     Error::from_errno(-(number as c_int))
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A misc device that anyone may open and poll; the kernel crate's can set no mode and has no poll.
+//! The module's device node: a misc device that anyone may open and poll. The `kernel` crate's misc
+//! device is not used, since it can set no mode and has no `poll`.
 
 use core::fmt;
 use core::ptr::null;
@@ -15,12 +16,12 @@ use super::{bindings, work};
 
 /// The state of one open file, dropped at its last close.
 pub(crate) trait OpenFile: Send + Sync + Sized {
-    /// What all open files share.
+    /// The state that all open files share.
     type Shared: Send + Sync;
 
     fn open(shared: &Self::Shared) -> Result<Self>;
     fn ioctl(&self, command: u32, argument: u64) -> Result;
-    /// The queue that is woken when the file becomes readable; always the same one.
+    /// Returns the queue that is woken when the file becomes readable. It must always be the same.
     fn waiters(&self) -> &WaitQueue;
     fn is_readable(&self) -> bool;
     /// Writes the file's lines in `/proc/PID/fdinfo`.
@@ -36,15 +37,17 @@ pub(crate) fn send_uevent([first, second, third]: &[Name<64>; 3]) {
 
 #[repr(C)]
 struct Inner<T: OpenFile> {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     callbacks: bindings::gpudio_node,
     name: Name,
-    /// There is only one of these, so there is only one node.
+    /// The module's workqueue. Only one owner of it can exist, which also keeps a second node from
+    /// being registered.
     _work: work::Owner,
     shared: T::Shared,
 }
 
-/// The registered device. It must live until the module is unloaded, which open files prevent.
+/// The registered misc device. It must live until the module is unloaded. Each open file holds a
+/// reference to the module, so no file operation can race with its drop.
 pub(crate) struct Node<T: OpenFile> {
     _inner: Pin<KBox<Inner<T>>>,
 }
@@ -73,16 +76,16 @@ impl<T: OpenFile> Node<T> {
 
     /// # Safety
     ///
-    /// Only the shim may call it, with the pointer that was registered.
+    /// Only the shim may call this, with the pointer that was registered.
     unsafe extern "C" fn open(
         node: *const bindings::gpudio_node,
         state: *mut *mut c_void,
     ) -> c_int {
-        // SAFETY: the misc core holds off the device's deregistration.
+        // SAFETY: the misc core holds off the device's deregistration while it calls `open`.
         let inner = unsafe { &*node.cast::<Inner<T>>() };
         from_result(|| {
             let opened = KBox::new(T::open(&inner.shared)?, gfp()?)?;
-            // SAFETY: it is the private data of a file that is not shared yet.
+            // SAFETY: `state` points to the private data of a file that is not shared yet.
             unsafe { *state = KBox::into_raw(opened).cast() };
             Ok(0)
         })
@@ -90,7 +93,7 @@ impl<T: OpenFile> Node<T> {
 
     /// # Safety
     ///
-    /// Only the shim may call it, with a state from `open`.
+    /// Only the shim may call this, with a state from `open`.
     unsafe extern "C" fn release(state: *mut c_void) {
         // SAFETY: `open` made the box, and this is the file's last use.
         drop(unsafe { KBox::from_raw(state.cast::<T>()) });
@@ -98,7 +101,7 @@ impl<T: OpenFile> Node<T> {
 
     /// # Safety
     ///
-    /// As for `release`.
+    /// The requirements are those of `release`.
     unsafe extern "C" fn ioctl(state: *mut c_void, command: u32, argument: u64) -> c_int {
         // SAFETY: the state lives until `release`.
         let state = unsafe { &*state.cast::<T>() };
@@ -107,7 +110,7 @@ impl<T: OpenFile> Node<T> {
 
     /// # Safety
     ///
-    /// As for `release`.
+    /// The requirements are those of `release`.
     unsafe extern "C" fn poll(
         state: *mut c_void,
         file: *mut bindings::file,
@@ -122,7 +125,7 @@ impl<T: OpenFile> Node<T> {
 
     /// # Safety
     ///
-    /// As for `release`. `buffer` must have `size` initialised bytes.
+    /// The requirements are those of `release`. `buffer` must have `size` initialised bytes.
     unsafe extern "C" fn describe(state: *mut c_void, buffer: *mut c_char, size: usize) -> usize {
         // SAFETY: the state lives until `release`, and the shim lends the buffer.
         let (state, buffer) = unsafe {
@@ -136,7 +139,7 @@ impl<T: OpenFile> Node<T> {
 
 impl<T: OpenFile> Drop for Node<T> {
     fn drop(&mut self) {
-        // SAFETY: `register` registered it.
+        // SAFETY: `register` registered the device.
         unsafe { bindings::gpudio_node_deregister() }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Page structures of device memory, and a buffer made of them.
+//! The `struct page`s of device memory, and a buffer that is made of them.
 
 use core::ops::Range;
 use core::ptr::NonNull;
@@ -11,28 +11,28 @@ use super::bindings;
 use super::fault::gfp;
 use super::kernfs::Entry;
 
-/// The page structures of a range of device memory. Holding it delays their removal, and so the
-/// unbinding of the device's driver.
+/// A reference to a `dev_pagemap`, which owns the `struct page`s of a range of device memory. The
+/// reference delays their removal, and so the unbinding of the device's driver.
 ///
 /// # Invariants
 ///
-/// It owns a reference to the pagemap.
+/// This value owns a reference to the pagemap.
 #[derive(PartialEq, Eq)]
 pub(crate) struct PageMap(NonNull<bindings::dev_pagemap>);
 
 // SAFETY: pagemaps are reference-counted, and constant while referenced.
 unsafe impl Send for PageMap {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for PageMap {}
 
 impl PageMap {
-    /// The one that covers a physical address, unless it is being removed.
+    /// Returns the pagemap that covers a physical address, unless that pagemap is being removed.
     pub(crate) fn at(address: u64) -> Option<Self> {
-        // SAFETY: callable with any address.
+        // SAFETY: the function accepts any address.
         NonNull::new(unsafe { bindings::gpudio_pagemap_get(address) }).map(Self)
     }
 
-    /// All its physical addresses, if it is for peer-to-peer DMA.
+    /// Returns the pagemap's physical range, or `None` if the pagemap is not for peer-to-peer DMA.
     pub(crate) fn peer_range(&self) -> Option<Range<u64>> {
         let (mut first, mut last) = (0, 0);
         // SAFETY: we hold the pagemap, and both numbers are writable.
@@ -54,11 +54,11 @@ impl Drop for PageMap {
     }
 }
 
-/// Contiguous memory.
+/// A physically contiguous part of a buffer, which starts `offset` bytes into the buffer.
 struct Run {
     offset: u64,
     physical: Range<u64>,
-    /// `None` if the pagemap is held only for each transfer.
+    /// The run's pagemap, or `None` if each transfer must take its own reference to that.
     map: Option<PageMap>,
 }
 
@@ -68,24 +68,26 @@ impl Run {
     }
 }
 
-/// A piece of a buffer, in the form that direct I/O takes.
+/// A contiguous part of a buffer, as the `kvec` or `bio_vec` that direct I/O takes.
 pub(super) struct Segment {
     pub(super) raw: bindings::gpudio_segment,
     pub(super) len: usize,
-    /// Only to be compared.
+    /// The address of the segment's pagemap. It is only compared, to find where a pagemap ends.
     pub(super) pagemap: usize,
 }
 
-/// The pagemaps that one transfer holds, besides those of its buffer.
+/// The references that one transfer holds to those pagemaps that its buffer does not hold.
 #[derive(Default)]
 pub(super) struct PageMapRefs(KVec<PageMap>);
 
 impl PageMapRefs {
-    /// `ENODEV` if the driver has removed the pages, or has been unbound.
+    /// Returns the pagemap of a range, and keeps a reference to it. Fails with `ENODEV` if the
+    /// GPU's driver has removed the pagemap, or has been unbound.
     fn cover(&mut self, physical: &Range<u64>, driver_link: &Entry) -> Result<&PageMap> {
         if !self.0.last().is_some_and(|map| map.covers(physical)) {
             let map = PageMap::at(physical.start).filter(|map| map.covers(physical));
-            // Looked at second: a pagemap that is held cannot be replaced by a later driver's.
+            // The link is checked after the reference is taken. If the same driver is still bound
+            // then, the pagemap cannot be that of a later driver.
             let map = map.filter(|_| driver_link.is_linked());
             self.0.push(map.ok_or(ENODEV)?, gfp()?)?;
         }
@@ -93,7 +95,14 @@ impl PageMapRefs {
     }
 }
 
-/// A buffer of peer memory. The pages' own counts are left alone: they may be another driver's.
+/// A buffer of peer memory. It takes no references to single pages, since another driver may use
+/// their counts.
+///
+/// # Races
+///
+/// Transfers share the buffer, and only read it. The pagemap of a run without a `map` may be
+/// removed at any time. A transfer then either fails with `ENODEV`, or delays the removal until it
+/// ends.
 ///
 /// # Invariants
 ///
@@ -114,8 +123,9 @@ impl Pages {
         self.runs.last().map_or(0, Run::end)
     }
 
-    /// Adds a range that lies within `map`, which is then held as long as the buffer is. Without a
-    /// map, each transfer looks it up and holds it until its end.
+    /// Appends a physical range. If `map` is given, it must cover the range, and the buffer holds
+    /// it from now on. Otherwise each transfer looks the pagemap up, and holds it until its I/O
+    /// ends.
     pub(crate) fn append(&mut self, physical: Range<u64>, map: Option<PageMap>) -> Result {
         if physical.is_empty() || map.as_ref().is_some_and(|map| !map.covers(&physical)) {
             return Err(EINVAL);
@@ -137,8 +147,8 @@ impl Pages {
         Ok(())
     }
 
-    /// The contiguous pieces of a part of the buffer, which must be shorter than 4 GiB. Their pages
-    /// last while the buffer and `pagemaps` do.
+    /// Returns the segments of `part` of the buffer, which must be shorter than 4 GiB. Their pages
+    /// stay valid while both the buffer and `pagemaps` live.
     pub(super) fn segments<'a>(
         &'a self,
         part: Range<u64>,

@@ -15,7 +15,7 @@ use super::{bindings, fault};
 
 const BARS: u32 = 6;
 
-/// Written `0000:3b:00.0`.
+/// The address of a PCI function, written `0000:3b:00.0`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Address {
     domain: u32,
@@ -51,7 +51,8 @@ impl Address {
         })
     }
 
-    /// The link to the function's driver in sysfs. It is a new one each time that a driver binds.
+    /// Returns the function's `driver` link in sysfs. Each bind makes a new link, so the link
+    /// identifies one binding.
     pub(crate) fn driver_link(self) -> Option<Entry> {
         let dir = Entry::at(&["bus", "pci", "devices"])?.follow(self)?;
         dir.child("driver")
@@ -79,7 +80,7 @@ impl fmt::Display for Address {
 /// A memory BAR.
 pub(crate) struct Bar {
     index: u32,
-    /// As the CPU addresses it.
+    /// The BAR's range in the CPU's physical address space.
     pub(crate) physical: Range<u64>,
 }
 
@@ -94,38 +95,41 @@ pub(crate) type Info = bindings::gpudio_pci_info;
 /// How the DMA API treats a function.
 pub(crate) type DmaInfo = bindings::gpudio_dma_info;
 
-/// The processor's family, if it is AMD's.
+/// Returns the processor's family, if the processor is AMD's.
 pub(crate) fn amd_cpu_family() -> Option<u32> {
-    // SAFETY: callable from any context.
+    // SAFETY: the function may be called in any context.
     Some(unsafe { bindings::gpudio_amd_cpu_family() }).filter(|&family| family != 0)
 }
 
+/// A reference to a `pci_dev`. The device may be removed, and its driver may come or go, at any
+/// time.
+///
 /// # Invariants
 ///
-/// It owns a reference to the device.
+/// This value owns a reference to the device.
 #[derive(PartialEq, Eq)]
 pub(crate) struct Device(NonNull<bindings::pci_dev>);
 
 // SAFETY: devices are reference-counted, and we change one only under its lock.
 unsafe impl Send for Device {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for Device {}
 
 impl Device {
     pub(crate) fn find(address: Address) -> Option<Self> {
         let devfn = (address.device << 3) | address.function;
-        // SAFETY: callable with any numbers.
+        // SAFETY: the function accepts any numbers.
         let raw = unsafe { bindings::gpudio_pci_find(address.domain, address.bus, devfn) };
         NonNull::new(raw).map(Self)
     }
 
-    /// The function with this device and function number on the same bus.
+    /// Returns the function that has this `devfn` on the same bus.
     pub(crate) fn on_same_bus(&self, devfn: u8) -> Option<Self> {
         // SAFETY: we hold the device, and so its bus.
         NonNull::new(unsafe { bindings::gpudio_pci_on_same_bus(self.as_raw(), devfn) }).map(Self)
     }
 
-    /// `None` on a root bus.
+    /// Returns the bridge above the device, or `None` if the device is on a root bus.
     pub(crate) fn upstream_bridge(&self) -> Option<Self> {
         // SAFETY: we hold the device, and so the bridges above it.
         NonNull::new(unsafe { bindings::gpudio_pci_upstream_bridge(self.as_raw()) }).map(Self)
@@ -136,7 +140,7 @@ impl Device {
         unsafe { bindings::gpudio_pci_is_registered(self.as_raw()) }
     }
 
-    /// Unless the device is locked, the answer may be out of date at once.
+    /// Returns whether a driver is bound. Without the device lock, the answer may be stale at once.
     pub(crate) fn has_driver(&self) -> bool {
         // SAFETY: we hold the device.
         unsafe { bindings::gpudio_pci_has_driver(self.as_raw()) }
@@ -156,8 +160,9 @@ impl Device {
         info
     }
 
-    /// Its assigned memory BARs. They can move unless the device is locked with a driver bound.
-    /// A device that has been removed has none: their addresses may be another's by now.
+    /// Returns the assigned memory BARs. They can move unless the device is locked with a driver
+    /// bound. A device that has been removed has none, since their addresses may be another's by
+    /// now.
     pub(crate) fn bars(&self) -> impl Iterator<Item = Bar> + '_ {
         let count = if self.is_present() { BARS } else { 0 };
         (0..count).filter_map(|index| {
@@ -171,14 +176,15 @@ impl Device {
         })
     }
 
-    /// Whether a peer behind the same switch finds a BAR of this device where the CPU does.
+    /// Returns whether the BAR's bus address, which a peer behind the same switch uses, is equal to
+    /// its physical address.
     pub(crate) fn has_same_bus_address(&self, bar: &Bar) -> bool {
         // SAFETY: we hold the device and so its bus, and a `Bar`'s index is in range.
         unsafe { bindings::gpudio_pci_bus_address(self.as_raw(), bar.index) == bar.physical.start }
     }
 
-    /// Whether the kernel lets `client` do DMA to this device's memory. `None` if it has no
-    /// opinion, for want of `CONFIG_PCI_P2PDMA`.
+    /// Returns whether the kernel lets `client` do DMA to this device's memory, or `None` if the
+    /// kernel cannot tell because it lacks `CONFIG_PCI_P2PDMA`.
     pub(crate) fn allows_dma_from(&self, client: &Self) -> Option<bool> {
         // SAFETY: we hold both devices.
         let answer = unsafe { bindings::gpudio_pci_p2pdma_allowed(self.as_raw(), client.as_raw()) };
@@ -208,8 +214,9 @@ impl Drop for Device {
 /// The module needs no DMA mapping from the exporter, only the physical addresses: each drive maps
 /// the pages for itself. But every attachment must name a device, and no real one suits:
 ///
-/// - NVIDIA's 615 series refuses a GPU, and 580 to 595 take any device for a PCI function unchecked.
-/// - A drive can be pulled. Its IOMMU mappings would have to go first, and with them all the GPU's
+/// - NVIDIA's 615 series refuses a GPU as importer. The 580 to 595 series cast any importer to a
+///   `pci_dev` without a check, so it must be a PCI function.
+/// - A drive can be removed. Its IOMMU mappings would have to go first, and with them all the GPU's
 ///   regions, whichever volume they serve.
 ///
 /// A proxy sits where the GPU does, so an exporter's check of the topology passes if it would for
@@ -229,12 +236,13 @@ impl Proxy {
     }
 }
 
-/// A device whose driver cannot come or go.
+/// The guard of a device's lock. While it is held, no driver can bind or unbind.
 pub(crate) struct Locked<'a>(&'a Device, NotThreadSafe);
 
 impl Locked<'_> {
-    /// Gives `range`, a part of `bar` that has none yet, page structures until the driver unbinds.
-    /// `EBUSY` if others have mapped parts of it with different cache types.
+    /// Adds a pagemap for `range`, a part of `bar` that has none yet. The pagemap lasts until the
+    /// driver unbinds. Fails with `EBUSY` if parts of the range are mapped with different cache
+    /// types.
     pub(crate) fn add_pages(&self, bar: &Bar, range: &Range<u64>) -> Result {
         fault::step()?;
         // With no driver, the device-managed allocations would make the next bind fail.

@@ -6,7 +6,8 @@ use kernel::prelude::*;
 
 use super::{bindings, fault};
 
-/// `N` wrapping counters.
+/// An array of `N` per-CPU counters, which wrap around. A sum takes no lock, so it may miss
+/// additions that race with it.
 ///
 /// # Invariants
 ///
@@ -15,13 +16,13 @@ pub(crate) struct Counters<const N: usize>(*mut bindings::gpudio_counters);
 
 // SAFETY: per-CPU memory may be added to, read and freed from any task.
 unsafe impl<const N: usize> Send for Counters<N> {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl<const N: usize> Sync for Counters<N> {}
 
 impl<const N: usize> Counters<N> {
     pub(crate) fn new() -> Result<Self> {
         fault::step()?;
-        // SAFETY: callable from any task that may sleep.
+        // SAFETY: any task that may sleep may call the function.
         let base = unsafe { bindings::gpudio_counters_alloc(N) };
         if base.is_null() {
             return Err(ENOMEM);

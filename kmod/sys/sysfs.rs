@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Folders and files of our own in sysfs, backed by closures.
+//! The module's own directories and files in sysfs. Closures supply the files' contents.
 
 use core::fmt::{self, Display};
 use core::ptr::{null_mut, NonNull};
@@ -14,16 +14,16 @@ use super::bindings;
 use super::fault::{self, gfp};
 use super::text::{Cursor, Name};
 
-/// A folder, which lasts while this value or anything in the folder does.
+/// A directory in sysfs. It exists as long as this value, or anything in the directory, does.
 ///
 /// # Invariants
 ///
-/// It owns a reference to a kobject made by `kobject_create_and_add`.
+/// This value owns a reference to a kobject made by `kobject_create_and_add`.
 pub(crate) struct Dir(NonNull<bindings::kobject>);
 
 // SAFETY: kobjects are reference-counted, and sysfs does its own locking.
 unsafe impl Send for Dir {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for Dir {}
 
 impl Dir {
@@ -44,7 +44,7 @@ impl Dir {
         NonNull::new(raw).map(Self).ok_or(ENOMEM)
     }
 
-    /// A file that anyone may read: what `show` returns, and a newline.
+    /// Makes a file that anyone may read. It holds what `show` returns, and a newline.
     pub(crate) fn read_only<V: Display>(
         &self,
         name: impl Display,
@@ -53,7 +53,7 @@ impl Dir {
         self.attribute(name, 0o444, show, |_| Err(EACCES))
     }
 
-    /// A file that root may write. `store` gets the text without surrounding white space.
+    /// Makes a file that root may write. `store` gets the text without surrounding white space.
     pub(crate) fn write_only(
         &self,
         name: impl Display,
@@ -62,7 +62,7 @@ impl Dir {
         self.attribute(name, 0o200, || "", store)
     }
 
-    /// A number that anyone may read and root may write.
+    /// Makes a file that holds a number, which anyone may read and root may write.
     pub(crate) fn number(
         &self,
         name: impl Display,
@@ -126,7 +126,7 @@ type Store = dyn Fn(&str) -> Result + Send + Sync;
 
 #[repr(C)]
 struct Inner {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     raw: Opaque<bindings::gpudio_attribute>,
     name: Name,
     dir: Dir,
@@ -137,7 +137,7 @@ struct Inner {
 impl Inner {
     /// # Safety
     ///
-    /// Only sysfs may call it, for the attribute of an `Inner`.
+    /// Only sysfs may call this, for the attribute of an `Inner`.
     unsafe extern "C" fn show(
         attribute: *mut bindings::gpudio_attribute,
         page: *mut c_char,
@@ -156,7 +156,7 @@ impl Inner {
 
     /// # Safety
     ///
-    /// As for `show`.
+    /// The requirements are those of `show`.
     unsafe extern "C" fn store(
         attribute: *mut bindings::gpudio_attribute,
         text: *const c_char,
@@ -176,23 +176,24 @@ impl Inner {
     }
 }
 
-/// A file. Dropping it waits for its readers and writers.
+/// A file in sysfs. Its closures may run in several tasks at once. Dropping it removes the file and
+/// waits for those calls, so the task that drops it must hold no lock that they take.
 pub(crate) struct Attribute(Pin<KBox<Inner>>);
 
 // SAFETY: the file may be removed from any task, and the closures are `Send`.
 unsafe impl Send for Attribute {}
-// SAFETY: it has no methods that take `&self`.
+// SAFETY: the type has no methods that take `&self`.
 unsafe impl Sync for Attribute {}
 
 impl Drop for Attribute {
     fn drop(&mut self) {
         let (dir, raw) = (self.0.dir.0.as_ptr(), self.0.raw.get());
-        // SAFETY: the file was created in this folder.
+        // SAFETY: the file was created in this directory.
         unsafe { bindings::gpudio_attribute_remove(dir, raw) }
     }
 }
 
-/// Files that come and go together.
+/// A set of sysfs files that are removed together.
 #[derive(Default)]
 pub(crate) struct Files(KVec<Attribute>);
 

@@ -6,27 +6,28 @@ use kernel::prelude::*;
 
 use super::bindings;
 
-/// The effective user, as the initial user namespace numbers it.
+/// Returns the effective user ID, as the initial user namespace numbers it.
 pub(crate) fn user() -> u32 {
-    // SAFETY: callable from any task.
+    // SAFETY: any task may call the function.
     unsafe { bindings::gpudio_current_euid() }
 }
 
-/// Whether it has `CAP_SYS_ADMIN` in the initial user namespace.
+/// Returns whether the task has `CAP_SYS_ADMIN` in the initial user namespace.
 pub(crate) fn is_admin() -> bool {
-    // SAFETY: callable from any task.
+    // SAFETY: any task may call the function.
     unsafe { bindings::gpudio_is_admin() }
 }
 
-/// `RLIMIT_FSIZE`.
+/// Returns the task's `RLIMIT_FSIZE`.
 pub(crate) fn file_size_limit() -> u64 {
-    // SAFETY: callable from any task.
+    // SAFETY: any task may call the function.
     unsafe { bindings::gpudio_file_size_limit() }
 }
 
-/// Goes in each loop whose length a user chooses: lets others run, and ends at a fatal signal.
+/// Calls `cond_resched`, and fails with `EINTR` if a fatal signal is pending. Call it in each loop
+/// whose length a user chooses.
 pub(crate) fn cond_resched_killable() -> Result {
-    // SAFETY: both are callable from any task that may sleep.
+    // SAFETY: any task that may sleep may call both functions.
     let killed = unsafe {
         bindings::gpudio_cond_resched();
         bindings::gpudio_fatal_signal_pending()
@@ -38,12 +39,12 @@ pub(crate) fn cond_resched_killable() -> Result {
 }
 
 pub(crate) fn sleep_ms(milliseconds: u32) {
-    // SAFETY: callable from any task that may sleep.
+    // SAFETY: any task that may sleep may call the function.
     unsafe { bindings::gpudio_msleep(milliseconds) }
 }
 
-/// Monotonic nanoseconds.
+/// Returns the monotonic clock, in nanoseconds.
 pub(crate) fn now() -> u64 {
-    // SAFETY: callable from any context but NMI.
+    // SAFETY: the function may be called in any context but NMI.
     unsafe { bindings::gpudio_ktime_get_ns() }
 }

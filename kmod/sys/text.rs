@@ -47,15 +47,15 @@ impl<const N: usize> Name<N> {
     }
 }
 
-/// Borrows a C string. One that is not UTF-8 reads as empty.
+/// Borrows a C string. A string that is not UTF-8 reads as empty.
 ///
 /// # Safety
 ///
 /// `text` must end with a NUL, and stay unchanged for `'a`.
-// The kernel crate's stand-in for `from_ptr` only hides the cast.
+// The kernel's clippy settings ask for a replacement of `from_ptr`, which only hides the cast.
 #[allow(clippy::disallowed_methods)]
 pub(super) unsafe fn borrow<'a>(text: *const c_char) -> &'a str {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's requirements.
     unsafe { CStr::from_ptr(text.cast()) }
         .to_str()
         .unwrap_or("")

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work that recurs.
+//! A delayed work item that queues itself again after each run.
 
 use kernel::prelude::*;
 use kernel::types::Opaque;
@@ -10,17 +10,18 @@ use super::fault::gfp;
 
 #[repr(C)]
 struct Inner {
-    /// First, so that a pointer to it is a pointer to all.
+    /// This field comes first, so that a callback can cast its address to that of the whole.
     raw: Opaque<bindings::gpudio_ticker>,
     tick: KBox<dyn Fn() + Send + Sync>,
 }
 
-/// Calls a closure about once a second, in a task. Dropping it waits for a call that has begun.
+/// Calls a closure about once a second, in process context. Two calls never overlap. Dropping the
+/// ticker cancels the next call, and waits for one that has begun.
 pub(crate) struct Ticker(Pin<KBox<Inner>>);
 
-// SAFETY: any task may stop it, and the closure is `Send`.
+// SAFETY: any task may stop the ticker, and the closure is `Send`.
 unsafe impl Send for Ticker {}
-// SAFETY: it has no methods that take `&self`.
+// SAFETY: the type has no methods that take `&self`.
 unsafe impl Sync for Ticker {}
 
 impl Ticker {
@@ -30,23 +31,23 @@ impl Ticker {
             tick: KBox::new(tick, gfp()?)?,
         };
         let inner = KBox::pin(inner, gfp()?)?;
-        // SAFETY: it is pinned, and `drop` stops it before it is freed.
+        // SAFETY: the ticker is pinned, and `drop` stops it before it is freed.
         unsafe { bindings::gpudio_ticker_start(inner.raw.get(), Some(Self::tick)) };
         Ok(Self(inner))
     }
 
     /// # Safety
     ///
-    /// Only the shim may call it, for the ticker of an `Inner`.
+    /// Only the shim may call this, for the ticker of an `Inner`.
     unsafe extern "C" fn tick(raw: *mut bindings::gpudio_ticker) {
-        // SAFETY: stopping waits for this call.
+        // SAFETY: `drop` waits for this call before it frees the `Inner`.
         (unsafe { &*raw.cast::<Inner>() }.tick)();
     }
 }
 
 impl Drop for Ticker {
     fn drop(&mut self) {
-        // SAFETY: `start` started it.
+        // SAFETY: `start` started the ticker.
         unsafe { bindings::gpudio_ticker_stop(self.0.raw.get()) }
     }
 }

@@ -6,7 +6,7 @@ use super::block::DeviceNumber;
 use super::text::Name;
 use super::{bindings, pci};
 
-/// A request goes to the file system, for its first `bytes`.
+/// Traces that the first `bytes` of a request are being issued to the file system.
 pub(crate) fn submit(
     request: &bindings::gpudio_request,
     gpu: pci::Address,
@@ -17,12 +17,13 @@ pub(crate) fn submit(
     unsafe { bindings::gpudio_trace_submit(request, &gpu.encode(), volume.0, bytes) }
 }
 
-/// A request that was submitted has ended.
+/// Traces the end of a request that was issued.
 pub(crate) fn complete(completion: &bindings::gpudio_completion, time_ns: u64) {
     // SAFETY: the structure is only read, during the call.
     unsafe { bindings::gpudio_trace_complete(completion, time_ns) }
 }
 
+/// Traces a refusal of a registration, query or request.
 pub(crate) fn refuse(call: &str, reason: &str) {
     if let [Ok(call), Ok(reason)] = [call, reason].map(<Name>::new) {
         // SAFETY: both names end with a NUL.

@@ -12,7 +12,7 @@ use super::bindings;
 ///
 /// # Safety
 ///
-/// It has no padding, and every bit pattern is a value of it.
+/// The type must have no padding, and every bit pattern must be a valid value of it.
 pub(crate) unsafe trait Plain: Sized {
     fn zeroed() -> Self {
         // SAFETY: every bit pattern is a value.
@@ -22,7 +22,7 @@ pub(crate) unsafe trait Plain: Sized {
 
 macro_rules! plain {
     ($($name:ty = $field_bytes:literal,)*) => {$(
-        // SAFETY: it holds only integers, and the assertion shows that they fill it.
+        // SAFETY: the type holds only integers, and the assertion shows that it has no padding.
         unsafe impl Plain for $name {}
         const _: () = assert!(size_of::<$name>() == $field_bytes);
     )*};
@@ -63,12 +63,13 @@ impl<T: Plain> UserArray<T> {
         }
     }
 
-    /// An ioctl's argument: one element, which starts with its own size.
+    /// Makes the array for an ioctl's argument: one element, whose first field is its own size.
     pub(crate) fn argument(address: u64) -> Result<Self> {
         Self::new(address, UserArray::<u32>::new(address, 4)?.read(0)?)
     }
 
-    /// Fails with `E2BIG` unless what lies beyond `T` is zero.
+    /// Copies an element in. Fails with `E2BIG` if the element is larger than `T` and the surplus
+    /// is not zero.
     pub(crate) fn read(&self, index: u32) -> Result<T> {
         let mut value = T::zeroed();
         let (to, from) = ((&raw mut value).cast(), self.element(index));
@@ -79,7 +80,7 @@ impl<T: Plain> UserArray<T> {
         Ok(value)
     }
 
-    /// Zeroes what lies beyond `T`.
+    /// Copies an element out. If the element is larger than `T`, the surplus is zeroed.
     pub(crate) fn write(&self, index: u32, value: &T) -> Result {
         let (to, from) = (self.element(index), core::ptr::from_ref(value).cast());
         // SAFETY: `value` has the stated size and no padding; the callee checks `to`.

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Locks and waiting. Each has its own allocation, since the kernel's structures must not move.
+//! Mutexes, completions and wait queues. Each has an allocation of its own, since the kernel's
+//! structures must not move.
 
 use kernel::prelude::*;
 use kernel::types::Opaque;
@@ -18,63 +19,64 @@ macro_rules! try_mutex {
 }
 pub(crate) use try_mutex;
 
-/// Something that happens once.
+/// A `struct completion` that is completed once, and stays complete for all later waiters.
 pub(crate) struct Completion(Pin<KBox<Opaque<bindings::gpudio_done>>>);
 
 // SAFETY: a completion has its own lock, and belongs to no task.
 unsafe impl Send for Completion {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for Completion {}
 
 impl Completion {
     pub(crate) fn new() -> Result<Self> {
         let storage = KBox::pin(Opaque::zeroed(), gfp()?)?;
-        // SAFETY: the room is pinned, and nothing else sees it yet.
+        // SAFETY: the storage is pinned, and nothing else sees it yet.
         unsafe { bindings::gpudio_done_init(storage.get()) };
         Ok(Self(storage))
     }
 
     pub(crate) fn complete_all(&self) {
-        // SAFETY: it is initialised.
+        // SAFETY: the completion is initialised.
         unsafe { bindings::gpudio_done_complete_all(self.0.get()) }
     }
 
-    /// Counts as waiting for I/O, and cannot be interrupted.
+    /// Waits for the completion. The wait counts as I/O wait, and cannot be interrupted.
     pub(crate) fn wait(&self) {
-        // SAFETY: it is initialised.
+        // SAFETY: the completion is initialised.
         unsafe { bindings::gpudio_done_wait_io(self.0.get()) }
     }
 }
 
-/// For `poll`, and for waits with a precise time limit.
+/// A `wait_queue_head`, for `poll` and for waits with a high-resolution timeout.
 pub(crate) struct WaitQueue(Pin<KBox<Opaque<bindings::gpudio_wait_queue>>>);
 
 // SAFETY: a wait queue has its own lock, and belongs to no task.
 unsafe impl Send for WaitQueue {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason given for `Send` holds for shared references too.
 unsafe impl Sync for WaitQueue {}
 
 impl WaitQueue {
     pub(crate) fn new() -> Result<Self> {
         let storage = KBox::pin(Opaque::zeroed(), gfp()?)?;
-        // SAFETY: the room is pinned, and nothing else sees it yet.
+        // SAFETY: the storage is pinned, and nothing else sees it yet.
         unsafe { bindings::gpudio_wait_queue_init(storage.get()) };
         Ok(Self(storage))
     }
 
-    /// Call it after changing what the waiters test; it has the barrier.
+    /// Wakes all waiters. Call it after changing their condition; it includes the memory barrier.
     pub(crate) fn wake_all(&self) {
         // SAFETY: the queue is initialised.
         unsafe { bindings::gpudio_wait_queue_wake_all(self.as_raw()) }
     }
 
-    /// Waits until `ready`, which must not sleep, or until the time is up. `EINTR` at a signal.
+    /// Waits until `ready` returns true or the time is up, and returns `Ok` in both cases. `ready`
+    /// must not sleep. A signal ends the wait with `EINTR`.
     pub(crate) fn wait_until<F: Fn() -> bool>(&self, timeout_ns: u64, ready: F) -> Result {
         /// # Safety
         ///
         /// `ready` must point to a live `F`.
         unsafe extern "C" fn test<F: Fn() -> bool>(ready: *const c_void) -> bool {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's requirements.
             unsafe { (*ready.cast::<F>())() }
         }
         let timeout = i64::try_from(timeout_ns).unwrap_or(i64::MAX);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's work queue. Its end is what makes unloading safe.
+//! The module's workqueue. Destroying it waits for all work items and completion callbacks, which
+//! makes it safe to unload the module's code.
 
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -11,8 +12,8 @@ use super::bindings;
 
 static QUEUE: AtomicPtr<bindings::workqueue_struct> = AtomicPtr::new(null_mut());
 
-/// Keeps the queue in being. The [`Node`](super::node::Node) owns the only one, and all work comes
-/// from its open files, so nothing asks for the queue before or after.
+/// Creates the workqueue, and destroys it when dropped. The device node has the only owner. All
+/// work comes from the node's open files, so nothing can race with the creation or the destruction.
 pub(super) struct Owner(());
 
 impl Owner {
@@ -20,7 +21,7 @@ impl Owner {
         if !QUEUE.load(Relaxed).is_null() {
             return Err(EBUSY);
         }
-        // SAFETY: callable from any task that may sleep.
+        // SAFETY: any task that may sleep may call the function.
         let queue = unsafe { bindings::gpudio_workqueue_alloc() };
         if queue.is_null() {
             return Err(ENOMEM);
@@ -38,12 +39,12 @@ impl Drop for Owner {
     }
 }
 
-/// Runs in any context. False if the work was queued already.
+/// Queues a work item, from any context. Returns false if the item was queued already.
 ///
 /// # Safety
 ///
 /// `work` must be initialised, and must stay in place until it has run.
 pub(super) unsafe fn queue(work: *mut bindings::gpudio_work) -> bool {
-    // SAFETY: the `Owner` outlives every caller; the rest is the caller's promise.
+    // SAFETY: the `Owner` outlives every caller, and the caller vouches for `work`.
     unsafe { bindings::gpudio_work_queue(QUEUE.load(Relaxed), work) }
 }

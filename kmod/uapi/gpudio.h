@@ -9,6 +9,10 @@
  *
  * An errno from an ioctl means that the call itself was wrong. "This cannot go
  * peer to peer" is no error: the ioctl succeeds and reports a gpudio_refusal.
+ *
+ * A volume is the block device under a file, with all the devices under that
+ * one. A pair is one GPU and one volume, and is served only after root has
+ * enabled it in /sys/kernel/gpudio. A region is a registered part of a dma-buf.
  */
 #ifndef _UAPI_GPUDIO_H
 #define _UAPI_GPUDIO_H
@@ -16,7 +20,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-/* Changes only if old programs would break. Additions show in gpudio_info.features. */
+/* The version changes only if old programs would break. Additions show in gpudio_info.features. */
 #define GPUDIO_ABI_VERSION 1
 
 /* The longest single request, in bytes. */
@@ -38,7 +42,7 @@
  */
 #define GPUDIO_FLAG_TRIAL (1 << 0)
 
-/* What root must name when enabling a pair. */
+/* Kinds of storage that are served only if root names them when it enables the pair. */
 #define GPUDIO_OPT_IN_MIRROR_WRITES (1 << 0)
 #define GPUDIO_OPT_IN_LVM (1 << 1)
 #define GPUDIO_OPT_IN_NVMEOF (1 << 2)
@@ -96,12 +100,12 @@ enum gpudio_refusal {
 	GPUDIO_REFUSAL_GPU_BUSY = 44,
 	GPUDIO_REFUSAL_REVOKED = 45,
 	GPUDIO_REFUSAL_BUFFER_READ_ONLY = 46,
-	/* The caps */
+	/* The limits */
 	GPUDIO_REFUSAL_PAGES_LIMIT = 47,
 	GPUDIO_REFUSAL_REGION_LIMIT = 48,
 	GPUDIO_REFUSAL_BYTES_LIMIT = 49,
 	GPUDIO_REFUSAL_REQUEST_LIMIT = 50,
-	/* Of any group, in the order of their addition */
+	/* Later additions to any of the groups above */
 	GPUDIO_REFUSAL_PROOF_FAILED = 51,
 	GPUDIO_REFUSAL_MISSING_DEVICE = 52,
 	GPUDIO_REFUSAL_EXPORTER_TOPOLOGY = 53,
@@ -212,12 +216,12 @@ struct gpudio_request {
 	__u16 flags;
 };
 
-/* What lies at file_offset + bytes. */
+/* Why a request stopped: each value says what lies at file_offset + bytes. */
 enum gpudio_stop {
 	GPUDIO_STOP_DONE = 0,		/* the end of the request */
 	GPUDIO_STOP_END_OF_FILE = 1,	/* `detail` more bytes, less than a block, then the end */
 	GPUDIO_STOP_HOLE = 2,		/* `detail` bytes that read as zeros; memory is untouched */
-	GPUDIO_STOP_SHORT = 3,		/* nothing known; bytes is not 0; ask for the rest */
+	GPUDIO_STOP_SHORT = 3,		/* unknown, after a short transfer; bytes is not 0, so ask for the rest */
 	GPUDIO_STOP_REFUSED = 4,	/* `detail` is a gpudio_refusal */
 	GPUDIO_STOP_ERROR = 5,		/* `detail` is a positive errno */
 };
@@ -243,7 +247,7 @@ struct gpudio_transfer {
 /*
  * Starts requests in order. Each accepted one yields exactly one completion,
  * even if it is malformed. It counts against max_requests until it is reaped.
- * Fewer than `count` are accepted at that cap, or if memory runs out or faults
+ * Fewer than `count` are accepted at that limit, or if memory runs out or faults
  * or a fatal signal arrives after the first.
  */
 struct gpudio_submit {

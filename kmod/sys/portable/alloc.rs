@@ -11,7 +11,7 @@ use core::ptr::NonNull;
 use crate::bindings;
 use crate::error::{code::ENOMEM, Error, Result};
 
-/// There was no memory.
+/// The error of an allocation that failed.
 #[derive(Clone, Copy, Debug)]
 pub struct AllocError;
 
@@ -21,14 +21,14 @@ impl From<AllocError> for Error {
     }
 }
 
-/// The bits of the kernel's flags differ between kernels, so `runtime.c` passes them: always the
-/// two that are named here.
+/// Stands for GFP flags, and holds none. Their bits differ between kernels, so `runtime.c` supplies
+/// them: always `GFP_KERNEL_ACCOUNT | __GFP_NOWARN`.
 #[derive(Clone, Copy)]
 pub struct Flags(());
 
-/// May sleep, and charges the caller's cgroup.
+/// The allocation may sleep, and is charged to the caller's cgroup.
 pub const GFP_KERNEL_ACCOUNT: Flags = Flags(());
-/// Logs nothing on failure.
+/// The allocation logs nothing if it fails.
 pub const __GFP_NOWARN: Flags = Flags(());
 
 impl BitOr for Flags {
@@ -39,12 +39,13 @@ impl BitOr for Flags {
     }
 }
 
-/// Uninitialised memory for `count` values, to be given to [`free`].
+/// Allocates uninitialised memory for `count` values. Release it with [`free`].
 pub(crate) fn allocate<T>(count: usize) -> Result<NonNull<T>, AllocError> {
     const { assert!(align_of::<T>() <= 8) };
     let size = size_of::<T>().checked_mul(count).ok_or(AllocError)?;
-    // An empty allocation would give an address that is not aligned, and is not null either.
-    // SAFETY: callable with any size, from any task that may sleep.
+    // The size is at least 1: for 0 the kernel returns `ZERO_SIZE_PTR`, which is not a real
+    // allocation.
+    // SAFETY: any task that may sleep may call the function, with any size.
     NonNull::new(unsafe { bindings::gpudio_alloc(size.max(1)) }.cast()).ok_or(AllocError)
 }
 
@@ -52,11 +53,11 @@ pub(crate) fn allocate<T>(count: usize) -> Result<NonNull<T>, AllocError> {
 ///
 /// `memory` must come from [`allocate`], and must not be used again.
 pub(crate) unsafe fn free<T: ?Sized>(memory: NonNull<T>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller meets this function's requirements.
     unsafe { bindings::gpudio_free(memory.as_ptr().cast()) }
 }
 
-/// The makings of a value that must not move once it is made.
+/// An initialiser that builds a value in place, for a value that must never move.
 ///
 /// # Safety
 ///
@@ -75,7 +76,7 @@ pub unsafe trait PinInit<T> {
 /// The pointer comes from [`allocate`], and points to a valid value that the box owns.
 pub struct KBox<T: ?Sized>(NonNull<T>, PhantomData<T>);
 
-// SAFETY: it owns its value, and any task may free the memory.
+// SAFETY: the box owns its value, and any task may free the memory.
 unsafe impl<T: ?Sized + Send> Send for KBox<T> {}
 // SAFETY: a shared box gives only a shared value.
 unsafe impl<T: ?Sized + Sync> Sync for KBox<T> {}
@@ -91,7 +92,7 @@ impl<T> KBox<T> {
         Ok(Self(memory, PhantomData))
     }
 
-    /// Moves `value` to the heap, for good.
+    /// Moves `value` to the heap, and pins it there.
     pub fn pin(value: T, flags: Flags) -> Result<Pin<Self>, AllocError> {
         // SAFETY: the value is never moved out of a pinned box, and is dropped where it is.
         Self::new(value, flags).map(|this| unsafe { Pin::new_unchecked(this) })
@@ -116,7 +117,7 @@ impl<T> KBox<T> {
     ///
     /// `raw` must come from [`into_raw`](Self::into_raw), and be taken back only once.
     pub unsafe fn from_raw(raw: *mut T) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's requirements.
         Self(unsafe { NonNull::new_unchecked(raw) }, PhantomData)
     }
 }

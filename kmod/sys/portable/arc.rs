@@ -12,12 +12,13 @@ use core::sync::atomic::{fence, AtomicU64};
 use crate::alloc::{AllocError, Flags, KBox};
 
 struct Counted<T> {
-    /// It cannot overflow: that would take centuries of cloning.
+    /// The reference count. It cannot overflow: that would take centuries of cloning.
     owners: AtomicU64,
     value: T,
 }
 
-/// A value on the heap, which never moves and is dropped with its last owner.
+/// A reference-counted value on the heap. It never moves, and the task that drops the last
+/// reference drops it.
 ///
 /// # Invariants
 ///
@@ -37,13 +38,13 @@ impl<T> Arc<T> {
         Ok(Self(NonNull::new(raw).ok_or(AllocError)?, PhantomData))
     }
 
-    /// The value's address.
+    /// Returns the value's address.
     pub fn as_ptr(this: &Self) -> *const T {
-        // SAFETY: our count keeps the allocation.
+        // SAFETY: our reference keeps the allocation alive.
         unsafe { &raw const (*this.0.as_ptr()).value }
     }
 
-    /// The value's address, which takes over this owner's count.
+    /// Returns the value's address, which takes over this reference.
     pub fn into_raw(self) -> *const T {
         Self::as_ptr(&ManuallyDrop::new(self))
     }
@@ -52,7 +53,7 @@ impl<T> Arc<T> {
     ///
     /// `value` must be the address of an `Arc`'s value, with a count that the result may own.
     pub unsafe fn from_raw(value: *const T) -> Self {
-        // SAFETY: by the caller's promise, the value lies within a `Counted`.
+        // SAFETY: by this function's requirements, the value lies within a `Counted`.
         let counted = unsafe {
             let start = value.byte_sub(offset_of!(Counted<T>, value));
             NonNull::new_unchecked(start.cast_mut().cast())
@@ -61,7 +62,7 @@ impl<T> Arc<T> {
     }
 
     fn owners(&self) -> &AtomicU64 {
-        // SAFETY: our count keeps the allocation.
+        // SAFETY: our reference keeps the allocation alive.
         unsafe { &(*self.0.as_ptr()).owners }
     }
 }
@@ -70,7 +71,7 @@ impl<T> Deref for Arc<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: our count keeps the value.
+        // SAFETY: our reference keeps the value alive.
         unsafe { &*Self::as_ptr(self) }
     }
 }

@@ -22,7 +22,7 @@ pub struct Atomic<T: Integer>(UnsafeCell<T>);
 unsafe impl<T: Integer> Sync for Atomic<T> {}
 
 impl<T: Integer> Atomic<T> {
-    /// Starts with `value`.
+    /// Makes an atomic integer that holds `value`.
     pub const fn new(value: T) -> Self {
         Self(UnsafeCell::new(value))
     }
@@ -40,7 +40,7 @@ macro_rules! operations {
                 unsafe { <$atomic>::from_ptr(self.0.get()) }
             }
 
-            /// The value.
+            /// Returns the value.
             pub fn load(&self, order: Ordering) -> $integer {
                 self.cell().load(order)
             }

@@ -12,7 +12,7 @@ const ERRNOS: Range<isize> = -4095..0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Error(i16);
 
-/// Fails with an errno, unless another error is named.
+/// A result whose error is an errno, unless another type is named.
 pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 
 /// The errnos that the module names.

@@ -3,7 +3,8 @@
 //! The portable run time: the part of Rust for Linux's `kernel` crate that gpudio uses, with the
 //! same names and signatures, for kernels that lack that crate.
 //!
-//! It calls only `runtime.c`, and knows no layout of any kernel. Its tests run on the host.
+//! This crate calls only `runtime.c`, and knows the layout of no kernel structure. Its tests run on
+//! the host.
 
 #![cfg_attr(not(test), no_std)]
 #![feature(coerce_unsized, unsize)]
@@ -39,7 +40,7 @@ pub mod ffi {
 
 /// x86-64's pages; `runtime.c` checks their size.
 pub mod page {
-    /// In bytes.
+    /// The size of a page, in bytes.
     pub const PAGE_SIZE: usize = 4096;
 }
 

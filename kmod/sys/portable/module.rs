@@ -12,25 +12,25 @@ pub struct ThisModule(());
 
 /// A module's state, which is made at loading and dropped at unloading.
 pub trait Module: Sized + Send + Sync {
-    /// An error makes the loading fail.
+    /// Makes the module's state. An error makes the loading fail.
     fn init(module: &'static ThisModule) -> Result<Self>;
 }
 
 /// Holds the module's state between its entry points.
 pub struct Slot<M>(UnsafeCell<Option<M>>);
 
-// SAFETY: only the two entry points touch it, and never at once.
+// SAFETY: only the two entry points touch the slot, and never at once.
 unsafe impl<M: Module> Sync for Slot<M> {}
 
 impl<M: Module> Slot<M> {
-    /// Before loading.
+    /// Makes the slot of a module that has not been loaded yet.
     pub const fn empty() -> Self {
         Self(UnsafeCell::new(None))
     }
 
     /// # Safety
     ///
-    /// Only the module's `init` function may call it.
+    /// Only the module's `init` function may call this.
     pub unsafe fn load(&self) -> c_int {
         from_result(|| {
             let state = M::init(&ThisModule(()))?;
@@ -42,14 +42,14 @@ impl<M: Module> Slot<M> {
 
     /// # Safety
     ///
-    /// Only the module's `exit` function may call it.
+    /// Only the module's `exit` function may call this.
     pub unsafe fn unload(&self) {
-        // SAFETY: as in `load`.
+        // SAFETY: the kernel runs `exit` once, and only after `init` has returned.
         unsafe { *self.0.get() = None };
     }
 }
 
-/// Defines the entry points that `runtime.c` calls. The description and the licence are in that file.
+/// Defines the entry points that `runtime.c` calls. That file has the description and the licence.
 #[macro_export]
 macro_rules! module {
     (type: $module:ty, $($key:ident: $value:literal,)*) => {

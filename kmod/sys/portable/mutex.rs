@@ -10,7 +10,8 @@ use crate::alloc::PinInit;
 use crate::bindings;
 use crate::types::{NotThreadSafe, Opaque};
 
-/// The makings of a [`Mutex`]. Each use of the macro is a lock class of its own to lockdep.
+/// Makes the initialiser of a [`Mutex`]. Each use of the macro is a lock class of its own to
+/// lockdep.
 #[macro_export]
 macro_rules! new_mutex {
     ($value:expr) => {{
@@ -20,7 +21,7 @@ macro_rules! new_mutex {
     }};
 }
 
-/// What lockdep knows a kind of lock by.
+/// A `lock_class_key` with its name, by which lockdep tells classes of locks apart.
 pub struct LockClass {
     key: Opaque<bindings::gpudio_lock_class>,
     name: &'static CStr,
@@ -30,7 +31,7 @@ pub struct LockClass {
 unsafe impl Sync for LockClass {}
 
 impl LockClass {
-    /// `name` ends with a NUL.
+    /// Makes a lock class. `name` must end with a NUL.
     pub const fn new(name: &'static str) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("a lock class's name must end with a NUL");
@@ -42,9 +43,11 @@ impl LockClass {
     }
 }
 
+/// A `struct mutex`, with the value that it guards.
+///
 /// # Invariants
 ///
-/// `raw` is initialised, and `value` is accessed only while that is locked.
+/// `raw` is initialised, and `value` is accessed only while `raw` is locked.
 pub struct Mutex<T> {
     raw: Opaque<bindings::gpudio_mutex>,
     value: UnsafeCell<T>,
@@ -74,7 +77,7 @@ unsafe impl<T> PinInit<Mutex<T>> for NewMutex<T> {
 }
 
 impl<T> Mutex<T> {
-    /// Use [`new_mutex`].
+    /// Makes the initialiser of a mutex. Call it through [`new_mutex`], which supplies the class.
     #[allow(clippy::new_ret_no_self)]
     pub fn new(value: T, class: &'static LockClass) -> impl PinInit<Self> {
         NewMutex(value, class)

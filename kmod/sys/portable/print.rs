@@ -13,13 +13,13 @@ macro_rules! pr_info {
     ($($words:tt)*) => { $crate::print::log(false, format_args!($($words)*)) };
 }
 
-/// As [`pr_info`], at the level of a warning.
+/// Logs a line as [`pr_info`] does, at the level of a warning.
 #[macro_export]
 macro_rules! pr_warn {
     ($($words:tt)*) => { $crate::print::log(true, format_args!($($words)*)) };
 }
 
-/// As much of a message as fits.
+/// A formatted message, cut to the size of its buffer.
 struct Line {
     bytes: [u8; 256],
     len: usize,
@@ -47,8 +47,8 @@ impl fmt::Write for Line {
     }
 }
 
-/// Use [`pr_info`] or [`pr_warn`].
-// Or each caller's stack frame would hold the line.
+/// Logs a message. Call it through [`pr_info`] or [`pr_warn`].
+// Inlining this would put the line's buffer in the stack frame of every caller.
 #[inline(never)]
 pub fn log(warning: bool, message: fmt::Arguments<'_>) {
     let line = Line::new(message);
@@ -60,8 +60,8 @@ pub fn log(warning: bool, message: fmt::Arguments<'_>) {
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
     let line = Line::new(format_args!("{info}"));
-    // The call does not return. It is declared as if it did, because objtool has a fixed list of
-    // the outside functions that do not, and warns about a function that ends with any other.
+    // `gpudio_bug` does not return, but is declared as if it did. objtool has a fixed list of the
+    // external functions that never return, and warns about a function that ends with any other.
     loop {
         // SAFETY: the line has that many bytes.
         unsafe { bindings::gpudio_bug(line.bytes.as_ptr(), line.len as c_int) }

@@ -16,7 +16,7 @@ FITS(struct lock_class_key, struct gpudio_lock_class);
 
 void *gpudio_alloc(size_t size)
 {
-	/* Some kernels warn about such a size, whatever the flags. */
+	/* Some kernels' kvmalloc() warns about a size above INT_MAX, even with __GFP_NOWARN. */
 	if (size > INT_MAX)
 		return NULL;
 	return kvmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
@@ -51,7 +51,10 @@ void gpudio_log(bool warning, const char *text, int len)
 		pr_info("%.*s", len, text);
 }
 
-/* objtool must see a way for this to return, since the Rust object has code after the call. */
+/*
+ * This uses BUG_ON() with a condition that always holds. objtool must see a path on which the
+ * function returns, since the Rust object has code after the call.
+ */
 void gpudio_bug(const char *text, int len)
 {
 	pr_emerg("%.*s\n", len, text);

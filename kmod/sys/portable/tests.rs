@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The run time beside `std`, on the host, with `runtime.c` acted out. `tests/module/runtime` runs
-//! them.
+//! Tests of the portable run time, which compare it with `std` on the host. Functions in this file
+//! stand in for those of `runtime.c`. `tests/module/runtime` runs the tests.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -35,14 +35,14 @@ extern "C" fn gpudio_alloc(size: usize) -> *mut c_void {
         return std::ptr::null_mut();
     }
     LIVE.set(LIVE.get() + 1);
-    // SAFETY: callable with any size.
+    // SAFETY: the function accepts any size.
     unsafe { malloc(size) }
 }
 
 #[no_mangle]
 unsafe extern "C" fn gpudio_free(memory: *mut c_void) {
     LIVE.set(LIVE.get() - 1);
-    // SAFETY: it came from `gpudio_alloc`.
+    // SAFETY: the memory came from `gpudio_alloc`.
     unsafe { free(memory) }
 }
 
@@ -60,7 +60,7 @@ unsafe extern "C" fn gpudio_mutex_init(
     _: *mut bindings::gpudio_lock_class,
 ) {
     let (home, locked) = (mutex.cast_const(), AtomicBool::new(false));
-    // SAFETY: the room is larger than this.
+    // SAFETY: `gpudio_mutex` is larger than the value that is written.
     unsafe { mutex.write(FakeMutex { home, locked }) }
 }
 

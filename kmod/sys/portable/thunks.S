@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The Rust object always uses these thunks, and a kernel without the mitigation has none. */
+/*
+ * The Rust object always calls the return and retpoline thunks. A kernel that was built without a
+ * mitigation lacks its thunk, so this file supplies a plain one.
+ */
 
 #include <linux/linkage.h>
 

@@ -11,20 +11,20 @@ use core::mem::MaybeUninit;
 pub struct Opaque<T>(UnsafeCell<MaybeUninit<T>>, PhantomPinned);
 
 impl<T> Opaque<T> {
-    /// All its bytes are zero.
+    /// Makes a value whose bytes are all zero.
     pub const fn zeroed() -> Self {
         Self(UnsafeCell::new(MaybeUninit::zeroed()), PhantomPinned)
     }
 
-    /// A pointer through which it may be changed.
+    /// Returns a pointer through which the value may be changed.
     pub const fn get(&self) -> *mut T {
         self.0.get().cast()
     }
 }
 
-/// A field that keeps its owner in one task.
+/// A marker that makes the type which holds it neither `Send` nor `Sync`.
 pub type NotThreadSafe = PhantomData<*mut ()>;
 
-/// The value of such a field.
+/// The value of the marker.
 #[allow(non_upper_case_globals)]
 pub const NotThreadSafe: NotThreadSafe = PhantomData;

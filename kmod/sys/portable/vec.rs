@@ -10,10 +10,12 @@ use core::slice;
 use crate::alloc::{allocate, free, AllocError, Flags};
 use crate::error::{code::EINVAL, Error, Result};
 
+/// A growable array on the heap.
+///
 /// # Invariants
 ///
-/// Unless `capacity` is 0, `start` comes from [`allocate`] with that count. The first `len` values,
-/// which are no more than `capacity`, are valid and owned.
+/// Unless `capacity` is 0, `start` comes from [`allocate`] with that count. `len` is at most
+/// `capacity`, and the first `len` values are valid and owned.
 pub struct KVec<T> {
     start: NonNull<T>,
     len: usize,
@@ -21,12 +23,12 @@ pub struct KVec<T> {
     _owned: PhantomData<T>,
 }
 
-// SAFETY: it owns its values, and any task may free the memory.
+// SAFETY: the vector owns its values, and any task may free the memory.
 unsafe impl<T: Send> Send for KVec<T> {}
 // SAFETY: a shared vector gives only shared values.
 unsafe impl<T: Sync> Sync for KVec<T> {}
 
-/// The value for which there was no room.
+/// The error of a push to a full vector. It gives the value back.
 pub struct PushError<T>(pub T);
 
 impl<T> From<PushError<T>> for Error {
@@ -36,7 +38,7 @@ impl<T> From<PushError<T>> for Error {
 }
 
 impl<T> KVec<T> {
-    /// Empty, and without an allocation.
+    /// Makes an empty vector, without allocating.
     pub const fn new() -> Self {
         Self {
             start: NonNull::dangling(),
@@ -46,7 +48,7 @@ impl<T> KVec<T> {
         }
     }
 
-    /// Empty, with room for `capacity` values.
+    /// Makes an empty vector with room for `capacity` values.
     pub fn with_capacity(capacity: usize, flags: Flags) -> Result<Self, AllocError> {
         let mut this = Self::new();
         this.reserve(capacity, flags)?;
@@ -61,7 +63,7 @@ impl<T> KVec<T> {
         }
         let capacity = wanted.max(self.capacity.saturating_mul(2));
         let start = allocate(capacity)?;
-        // SAFETY: the new memory has room for the values, which are not used at the old place again.
+        // SAFETY: the new memory has room for the values, and their old place is not used again.
         unsafe {
             start.copy_from_nonoverlapping(self.start, self.len);
             self.free_memory();
@@ -130,7 +132,8 @@ impl<T> KVec<T> {
     /// `start` must not be used again.
     unsafe fn free_memory(&mut self) {
         if self.capacity != 0 {
-            // SAFETY: the invariant, and the caller's promise.
+            // SAFETY: by the invariant `start` comes from `allocate`, and the caller will not use
+            // it again.
             unsafe { free(self.start) }
         }
     }

@@ -26,8 +26,8 @@ int gpudio_lookup_bdev(const char *path, u32 *number)
 }
 
 /*
- * A device leaves sysfs before it is released, and a block device is part of an inode, so it is
- * freed a grace period after that.
+ * RCU makes it safe to follow dir->priv. A device is removed from sysfs before it is released, and
+ * a block device is part of an inode, which is freed a grace period after that.
  */
 struct block_device *gpudio_bdev_of_dir(struct kernfs_node *dir)
 {
@@ -40,7 +40,7 @@ struct block_device *gpudio_bdev_of_dir(struct kernfs_node *dir)
 	return object ? dev_to_bdev(kobj_to_dev(object)) : NULL;
 }
 
-/* The device's pointer is only compared: before 6.8 its node may be freed at any moment. */
+/* kobj.sd is only compared, never followed: before 6.8 its node may be freed at any moment. */
 bool gpudio_bdev_has_dir(struct block_device *bdev, struct kernfs_node *dir)
 {
 	return READ_ONCE(bdev->bd_device.kobj.sd) == dir;
@@ -88,15 +88,19 @@ void gpudio_bdev_info(struct block_device *bdev, struct gpudio_bdev_info *info)
 
 #ifdef FIRST_PAGE_DECIDES_MAPPING
 /*
- * A cgroup's policy is private to the block layer. So this sends it an empty bio of a kind that
- * is rejected straight after the policy is applied, before any driver sees it.
+ * A cgroup's priority policy is private to the block layer. So this submits an empty bio and reads
+ * its priority back. The block layer rejects REQ_OP_DRV_IN straight after it has applied the
+ * policy, so no driver sees the bio.
  */
 u16 gpudio_bdev_effective_ioprio(struct block_device *bdev)
 {
 	struct bio bio;
 	u16 priority;
 
-	/* A bio that starts as the rejected kind joins no cgroup, and the policy would oops. */
+	/*
+	 * bio_init() attaches no cgroup to a REQ_OP_DRV_IN bio, and the policy would then oops. So
+	 * the bio starts as a read.
+	 */
 	bio_init(&bio, bdev, NULL, 0, REQ_OP_READ);
 	bio.bi_opf = REQ_OP_DRV_IN;
 	submit_bio_wait(&bio);
@@ -105,7 +109,10 @@ u16 gpudio_bdev_effective_ioprio(struct block_device *bdev)
 	return priority;
 }
 #else
-/* Merging is harmless here. Such a bio would not be: before 6.8 it reaches the driver. */
+/*
+ * On these kernels merging is harmless, so the task's own priority will do. The empty bio above
+ * would not be harmless: before 6.8 it reaches the driver.
+ */
 u16 gpudio_bdev_effective_ioprio(struct block_device *bdev)
 {
 	return gpudio_current_ioprio();

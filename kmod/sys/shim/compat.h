@@ -9,7 +9,7 @@
 #include "gpudio_features.h"
 #include "shim.h"
 
-/* For tests: act as on 5.15, where the older way works on this kernel too. */
+/* Tests define GPUDIO_FALLBACKS to run the code for Linux 5.15 on a later kernel. */
 #ifdef GPUDIO_FALLBACKS
 #undef HAVE_MAPPING_STABLE_WRITES
 #undef HAVE_RW_VERIFY_AREA
@@ -17,14 +17,15 @@
 #endif
 
 /*
- * What becomes of a request that mixes host and peer pages, as merged bios do:
+ * When a bio of host pages merges with one of peer pages, the request has both kinds. Kernels
+ * differ in how they map such a request for DMA:
  *
- * - Without CONFIG_PCI_P2PDMA all pages are mapped alike, so it is right.
- * - Before 6.0 NVMe maps all of it as its first page calls for, and loses data. Only a priority
- *   keeps bios apart there, and a cgroup replaces that where the module cannot see it.
- * - From 6.0 to 6.16 the DMA API looks at each segment, so it is right.
- * - From 6.17, which adds this header, the first page decides again. But bios that are built from
- *   a kvec get REQ_NOMERGE, and the block layer can be asked for the final priority.
+ * - Without CONFIG_PCI_P2PDMA all pages are mapped alike, which is correct.
+ * - Before 6.0 NVMe maps the whole request as its first page calls for, and loses data. Only a
+ *   priority keeps bios apart there, and a cgroup can replace that without the module's knowledge.
+ * - From 6.0 to 6.16 the DMA API looks at each segment, which is correct.
+ * - From 6.17, which adds blk-mq-dma.h, the first page decides again. But bios that are built from
+ *   a kvec get REQ_NOMERGE, and the module can ask the block layer for the final priority.
  */
 #if __has_include(<linux/blk-mq-dma.h>)
 #define FIRST_PAGE_DECIDES_MAPPING
@@ -32,7 +33,7 @@
 #error "gpudio.ko cannot be built: this kernel has CONFIG_PCI_P2PDMA as it was before Linux 6.0 and RHEL 9.2, where GPU I/O that merges with host I/O loses data. Use a later kernel, or one without that option"
 #endif
 
-/* Checks that a kernel's type fits in the room that Rust sets aside for it. */
+/* Checks that a kernel type fits in the opaque storage that shim.h declares for it. */
 #define FITS(type, storage)                                                                         \
 	static_assert(sizeof(type) <= sizeof(storage) && __alignof__(type) <= __alignof__(storage), \
 		      "shim.h sets aside too little storage for " #type)

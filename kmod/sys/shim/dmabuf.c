@@ -8,7 +8,10 @@
 #include <linux/module.h>
 #include <linux/pci.h>
 
-/* MODULE_IMPORT_NS() takes a bare word before 6.13, and a string from then on. */
+/*
+ * MODULE_IMPORT_NS() takes a bare word before 6.13 and a string from then on, so this uses what
+ * both expand to.
+ */
 MODULE_INFO(import_ns, "DMA_BUF");
 
 struct dma_buf *gpudio_dma_buf_get(int fd)
@@ -46,7 +49,7 @@ int gpudio_dma_buf_wait(struct dma_buf *buffer)
 #ifdef HAVE_DMA_RESV_USAGE
 	enum dma_resv_usage fences = DMA_RESV_USAGE_KERNEL;
 #else
-	/* Not all of them: the exporter's own work has the exclusive one. */
+	/* Wait only for the exclusive fence, which covers the exporter's own work. */
 	bool fences = false;
 #endif
 

@@ -47,9 +47,9 @@ static int direct_alignment(struct file *file)
 }
 #else
 /*
- * Nothing here reports data=journal, which may come from the inode, the mount or the superblock.
- * But ext4 clears IOCB_DIRECT of any read that it would serve from the page cache, and does so
- * before it finds that this one lies beyond the end of every file.
+ * Before 6.1 nothing reports data=journal, which may come from the inode, the mount or the
+ * superblock. So this issues a direct read beyond the end of any file. ext4 clears IOCB_DIRECT of a
+ * read that it would serve from the page cache, and does so before it looks at the offset.
  */
 static int direct_alignment(struct file *file)
 {
@@ -58,7 +58,7 @@ static int direct_alignment(struct file *file)
 	struct kiocb iocb;
 	ssize_t result;
 
-	/* A DAX read would fail at that offset. */
+	/* On a DAX file the read would fail at that offset. */
 	if (IS_DAX(file_inode(file)) || !sb->s_bdev || !file->f_op->read_iter)
 		return 0;
 	iov_iter_discard(&nowhere, READ, sb->s_blocksize);
@@ -130,13 +130,13 @@ bool gpudio_file_needs_stable_writes(struct file *file)
 #endif
 }
 
-/* Asks security modules and fanotify's listeners. */
+/* Asks security modules and fanotify's listeners whether the read or write may go ahead. */
 static int permit(int direction, struct file *file, loff_t start, size_t len)
 {
 #ifdef HAVE_RW_VERIFY_AREA
 	return rw_verify_area(direction, file, &start, len);
 #else
-	/* They see no range here, so an empty read or write asks them the same. */
+	/* Before 5.18 the hooks are given no range, so an empty read or write asks the same. */
 	char nothing = 0;
 
 	if (direction == READ)
@@ -211,7 +211,7 @@ static segment_t make_segment(u64 physical, u32 len)
 }
 #endif
 
-/* Rust makes arrays of them. */
+/* Rust makes arrays of segments, so the two sizes must be equal. */
 static_assert(sizeof(segment_t) == sizeof(struct gpudio_segment));
 
 void gpudio_segment_set(struct gpudio_segment *segment, u64 physical, u32 len)
@@ -238,7 +238,9 @@ static void complete_io(struct kiocb *iocb, long result, long unused)
 	io->complete((struct gpudio_iocb *)io, result);
 }
 
-/* Another task may end the write, so lockdep is told that this one does not hold the lock. */
+/*
+ * Another task may end the write, so lockdep is told that this task does not hold the protection.
+ */
 static void start_freeze_protection(struct inode *inode)
 {
 	if (!S_ISREG(inode->i_mode))
@@ -256,8 +258,9 @@ static void end_freeze_protection(struct inode *inode)
 }
 
 /*
- * Takes the steps of Linux AIO. vfs_iocb_iter_write() will not do: from 6.8 it holds off freezing
- * and before that its caller must, and no compile test can tell the two apart.
+ * Starts a write as aio_write() does. vfs_iocb_iter_write() cannot be used: from 6.8 it takes
+ * freeze protection itself, before that its caller must, and no compile test can tell the two
+ * apart.
  */
 static ssize_t start_write(struct kiocb *iocb, struct iov_iter *iter)
 {

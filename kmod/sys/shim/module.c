@@ -6,7 +6,7 @@
 #include <linux/module.h>
 #include <linux/sizes.h>
 
-/* That of the workspace in Cargo.toml; a test compares the two. */
+/* The version must be that of the workspace in Cargo.toml; a test compares the two. */
 MODULE_VERSION("0.1.0");
 
 static u64 limits[GPUDIO_LIMITS] = {

@@ -10,7 +10,10 @@
 #include <linux/seq_file.h>
 
 static const struct gpudio_node *node;
-/* Verdicts can lapse while the node is not registered, and then has no device to send a uevent. */
+/*
+ * A verdict can lapse before the node is registered or after it is deregistered, when there is no
+ * device to send a uevent for. The lock keeps the device registered while a uevent is sent.
+ */
 static bool registered;
 static DEFINE_MUTEX(registered_lock);
 

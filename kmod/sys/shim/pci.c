@@ -119,7 +119,7 @@ bool gpudio_pci_has_driver(struct pci_dev *pdev)
 
 struct proxy {
 	struct pci_dev pdev;
-	/* Keeps the bus in being. */
+	/* This reference keeps the bus allocated, which the proxy points to. */
 	struct pci_dev *original;
 };
 
@@ -132,8 +132,8 @@ static void release_proxy(struct device *dev)
 }
 
 /*
- * The device is never added, so no driver, IOMMU or sysfs folder knows it. It has what an exporter
- * looks at: a place in the hierarchy, and the fields of the DMA API.
+ * The proxy is never passed to device_add(), so no driver, IOMMU or sysfs directory knows it. It
+ * has only what an exporter looks at: a place in the hierarchy, and the fields of the DMA API.
  */
 struct pci_dev *gpudio_pci_proxy(struct pci_dev *original)
 {
@@ -150,7 +150,7 @@ struct pci_dev *gpudio_pci_proxy(struct pci_dev *original)
 	pdev->devfn = original->devfn;
 	pdev->sysdata = original->sysdata;
 	pdev->dma_mask = DMA_BIT_MASK(64);
-	/* Exporters cut their lists to this, and the default is 64 KiB. */
+	/* Exporters cut their scatterlist entries to this size, whose default is only 64 KiB. */
 	pdev->dma_parms.max_segment_size = SZ_1G;
 	pdev->dma_parms.segment_boundary_mask = ULONG_MAX;
 	device_initialize(&pdev->dev);
@@ -186,17 +186,19 @@ static int add_pages_of_bar(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 	int error = pci_p2pdma_add_resource(pdev, bar, size, offset);
 
 	/*
-	 * The call publishes a file that maps these pages, which hold other people's data. It does
-	 * so before the step that is likeliest to fail.
+	 * pci_p2pdma_add_resource() creates p2pmem/allocate in sysfs, through which these pages
+	 * could be mapped, with other users' data in them. It does so before the step that is
+	 * likeliest to fail, so the file is removed after an error too.
 	 */
 	sysfs_remove_file_from_group(&pdev->dev.kobj, &allocate, "p2pmem");
 	return error;
 }
 #else
 /*
- * Without P2PDMA this type only makes the mapping uncached, and the DMA API takes the pages for
- * RAM. (With it, the kernel would take the pagemap for part of a larger structure of its own.)
- * Removing them runs no code of ours, so they can outlive the module.
+ * Without CONFIG_PCI_P2PDMA, MEMORY_DEVICE_PCI_P2PDMA only makes the mapping uncached, and the DMA
+ * API takes the pages for RAM. (With that option, the kernel would take the pagemap for part of a
+ * larger structure of its own.) Removing the pages runs no code of the module's, so they can
+ * outlive it.
  */
 static int add_pages_of_bar(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 {
@@ -229,10 +231,10 @@ int gpudio_pci_add_pages(struct pci_dev *pdev, u32 bar, u64 offset, u64 size)
 		return -ERANGE;
 	error = add_pages_of_bar(pdev, bar, offset, size);
 	/*
-	 * The pagemap has reserved one cache type for the range in the PAT's books, which every later
-	 * mapping would get: slow for memory, or wrong for a doorbell. Drop that entry: the kernel's
-	 * own mapping is never cached, so it can stand beside either type. Despite its name, this
-	 * call frees an entry of any type.
+	 * Adding the pagemap has reserved one cache type for the range in the PAT's memtype tree.
+	 * Every later mapping would get that type, which is slow for memory or wrong for a
+	 * doorbell. So the entry is dropped: the kernel's own mapping is never cached, and can
+	 * stand beside either type. Despite its name, this call frees an entry of any type.
 	 */
 	if (!error)
 		arch_io_free_memtype_wc(start, size);
@@ -257,6 +259,9 @@ bool gpudio_pagemap_peer_range(struct dev_pagemap *map, u64 *first, u64 *last)
 {
 	*first = map->range.start;
 	*last = map->range.end;
-	/* A pagemap can be found while it is being added. It counts a range once that has its pages. */
+	/*
+	 * get_dev_pagemap() can find a pagemap that is still being added. nr_range counts a range
+	 * only once that range has its pages.
+	 */
 	return map->type == MEMORY_DEVICE_PCI_P2PDMA && smp_load_acquire(&map->nr_range) == 1;
 }

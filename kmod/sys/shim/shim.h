@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * All that the Rust code sees of the kernel. Nothing here depends on the kernel's version or
- * configuration, so one Rust object serves every kernel. A kernel structure is either behind a
- * pointer, or in "room" that Rust sets aside and the C side checks to be large enough.
+ * This header is all that the Rust code sees of the kernel. Nothing here depends on the kernel's
+ * version or configuration, so one Rust object serves every kernel. A kernel structure is either
+ * behind a pointer, or in opaque storage that Rust allocates and FITS() checks to be large enough.
  *
  * Unless a comment says otherwise, a function does what the kernel's function of that name does,
- * must be called in a task, and returns 0 or a negative errno.
+ * must be called in process context, and returns 0 or a negative errno.
  */
 #ifndef GPUDIO_SHIM_H
 #define GPUDIO_SHIM_H
@@ -90,7 +90,11 @@ void gpudio_counters_free(struct gpudio_counters *counters);
 void gpudio_counters_add(struct gpudio_counters *counters, size_t index, __u64 value);
 __u64 gpudio_counters_sum(struct gpudio_counters *counters, size_t index);
 
-/* task.c: work and waiting. Queueing, completing and waking work in any context. */
+/*
+ * task.c: work items and waiting. The four structures are storage for a work_struct, a
+ * delayed_work, a completion and a wait_queue_head. Queueing, completing and waking are allowed in
+ * any context.
+ */
 
 struct gpudio_work { __u64 opaque[24]; };
 struct gpudio_ticker { __u64 opaque[48]; };
@@ -98,12 +102,15 @@ struct gpudio_done { __u64 opaque[20]; };
 struct gpudio_wait_queue { __u64 opaque[24]; };
 
 struct workqueue_struct *gpudio_workqueue_alloc(void);
-/* Waits until no task runs the end of a callback of ours, and then for the queue's work. */
+/*
+ * Destroys the queue. It first waits until no task is still returning from a callback of the
+ * module's, and then for the queued work.
+ */
 void gpudio_workqueue_destroy(struct workqueue_struct *queue);
 void gpudio_work_init(struct gpudio_work *work, void (*run)(struct gpudio_work *));
-/* False if it was queued already. */
+/* Returns false if the work was queued already. */
 bool gpudio_work_queue(struct workqueue_struct *queue, struct gpudio_work *work);
-/* Calls `tick` in a task about once a second. Stopping waits for a call that has begun. */
+/* Calls `tick` in process context about once a second. Stopping waits for a running call. */
 void gpudio_ticker_start(struct gpudio_ticker *ticker, void (*tick)(struct gpudio_ticker *));
 void gpudio_ticker_stop(struct gpudio_ticker *ticker);
 void gpudio_done_init(struct gpudio_done *done);
@@ -133,7 +140,7 @@ void gpudio_node_deregister(void);
 /* Sends a change uevent with this null-terminated list of variables, if the node is registered. */
 void gpudio_node_uevent(const char *const *variables);
 
-/* sysfs.c: our own folders and files */
+/* sysfs.c: our own directories and files */
 
 struct gpudio_attribute { __u64 opaque[16]; };
 typedef int (*gpudio_show)(struct gpudio_attribute *attribute, char *page);
@@ -147,17 +154,17 @@ int gpudio_attribute_add(struct kobject *dir, struct gpudio_attribute *attribute
 			 const char *name, __u16 mode, gpudio_show show, gpudio_store store);
 void gpudio_attribute_remove(struct kobject *dir, struct gpudio_attribute *attribute);
 
-/* sysfs.c: other drivers' folders. Each node that is returned is null or has a new reference. */
+/* sysfs.c: other drivers' directories. A node that is returned is null or has a new reference. */
 
 struct kernfs_node *gpudio_kernfs_root(void);
 struct kernfs_node *gpudio_kernfs_child(struct kernfs_node *node, const char *name);
 struct kernfs_node *gpudio_kernfs_link_target(struct kernfs_node *node);
 void gpudio_kernfs_put(struct kernfs_node *node);
-/* False once it has been removed from its folder. */
+/* Returns false once the node has been removed from its directory. */
 bool gpudio_kernfs_is_linked(struct kernfs_node *node);
-/* 0 unless it is a folder. */
+/* Returns a directory's revision, which grows as entries come and go, or 0 for any other node. */
 __u64 gpudio_kernfs_revision(struct kernfs_node *node);
-/* Returns the path's length. */
+/* Writes the node's path to `buffer`, and returns the path's length. */
 int gpudio_kernfs_path(struct kernfs_node *node, char *buffer, size_t size);
 
 /* file.c */
@@ -168,7 +175,7 @@ struct gpudio_file_info {
 
 struct gpudio_inode_info {
 	__u32 block_size;
-	/* Of direct I/O; 0 if that would go through the page cache. */
+	/* The offset alignment of direct I/O, or 0 if direct I/O would use the page cache. */
 	__u32 direct_alignment;
 	bool dax, verity, encrypted, inline_data, extents, realtime;
 };
@@ -178,7 +185,10 @@ void gpudio_fput(struct file *file);
 void gpudio_file_info(struct file *file, struct gpudio_file_info *info);
 int gpudio_inode_info(struct file *file, struct gpudio_inode_info *info);
 const char *gpudio_file_system(struct file *file);
-/* The device that the file is, or the main one of its file system; null or with a new reference. */
+/*
+ * Returns the device of a block device file, or else the main device of the file system. The result
+ * is null or has a new reference.
+ */
 struct block_device *gpudio_file_bdev(struct file *file);
 __u64 gpudio_file_size(struct file *file);
 bool gpudio_file_needs_stable_writes(struct file *file);
@@ -193,17 +203,17 @@ int gpudio_file_map_extents(struct file *file, __u64 start, __u64 len, __u64 lis
 /* file.c: direct I/O */
 
 struct gpudio_iocb { __u64 opaque[16]; };
-/* Contiguous memory within one pagemap. */
+/* Storage for a kvec or a bio_vec: contiguous memory within one pagemap. */
 struct gpudio_segment { __u64 opaque[2]; };
 
 struct gpudio_dio {
 	struct file *file;
 	__s64 position;
-	/* They must last until the I/O has ended. */
+	/* The segments must stay in place until the I/O has ended. */
 	const struct gpudio_segment *segments;
 	size_t count;
 	size_t len;
-	/* Called in any context, once, if the I/O was queued. */
+	/* If the I/O was queued, this is called once, in any context. */
 	void (*complete)(struct gpudio_iocb *iocb, __s64 result);
 	__u16 priority;
 	bool write;
@@ -212,9 +222,12 @@ struct gpudio_dio {
 void gpudio_segment_set(struct gpudio_segment *segment, __u64 physical, __u32 len);
 /* Returns the bytes moved, an errno, or -EIOCBQUEUED. */
 __s64 gpudio_dio_start(struct gpudio_iocb *iocb, const struct gpudio_dio *dio);
-/* Owed after the completion of queued I/O: lets the file system freeze, and tells its watchers. */
+/*
+ * Must be called after queued I/O has completed. It drops a write's freeze protection, and sends
+ * the fsnotify event.
+ */
 void gpudio_dio_end(struct gpudio_iocb *iocb);
-/* False if the file system has turned the I/O into buffered I/O. */
+/* Returns false if the file system has turned the I/O into buffered I/O. */
 bool gpudio_dio_is_direct(struct gpudio_iocb *iocb);
 
 /* block.c. Each device that is returned is null or has a new reference. */
@@ -229,14 +242,20 @@ struct gpudio_bdev_info {
 };
 
 int gpudio_lookup_bdev(const char *path, __u32 *number);
-/* `dir` must be, or have been, a block device's own folder in sysfs. Null if it has gone. */
+/*
+ * Returns the block device whose sysfs directory is or was `dir`, or null if the device has been
+ * removed. `dir` must not be any other kind of node.
+ */
 struct block_device *gpudio_bdev_of_dir(struct kernfs_node *dir);
 bool gpudio_bdev_has_dir(struct block_device *bdev, struct kernfs_node *dir);
 struct block_device *gpudio_bdev_whole(struct block_device *bdev);
 void gpudio_bdev_put(struct block_device *bdev);
 const char *gpudio_bdev_name(struct block_device *bdev);
 void gpudio_bdev_info(struct block_device *bdev, struct gpudio_bdev_info *info);
-/* The priority that the caller's I/O will have where bios are merged, if that can do harm. */
+/*
+ * Returns the priority that the caller's bios have after its cgroup's policy. On kernels where
+ * merging is harmless, returns the task's own priority.
+ */
 __u16 gpudio_bdev_effective_ioprio(struct block_device *bdev);
 void gpudio_bdev_cursor_init(struct gpudio_bdev_cursor *cursor, struct block_device *any);
 struct block_device *gpudio_bdev_cursor_next(struct gpudio_bdev_cursor *cursor);
@@ -256,9 +275,9 @@ struct gpudio_pci_info {
 struct gpudio_dma_info {
 	/* The highest address that the device can put on the bus. */
 	__u64 limit;
-	/* The DMA API gives it addresses that an IOMMU translates. */
+	/* An IOMMU translates the addresses that the DMA API gives the device. */
 	bool translated;
-	/* swiotlb may copy any of its DMA through host memory. */
+	/* swiotlb may copy any of the device's DMA through host memory. */
 	bool bounces;
 };
 
@@ -271,36 +290,45 @@ struct pci_dev *gpudio_pci_on_same_bus(struct pci_dev *pdev, __u8 devfn);
 struct pci_dev *gpudio_pci_upstream_bridge(struct pci_dev *pdev);
 void gpudio_pci_put(struct pci_dev *pdev);
 bool gpudio_pci_is_registered(struct pci_dev *pdev);
-/* The answer lasts only under the device's lock. */
+/* The answer stays true only while the device lock is held. */
 bool gpudio_pci_has_driver(struct pci_dev *pdev);
 void gpudio_pci_info(struct pci_dev *pdev, struct gpudio_pci_info *info);
 void gpudio_pci_dma_info(struct pci_dev *pdev, struct gpudio_dma_info *info);
-/* False unless `index` is that of an assigned memory BAR. */
+/* Returns false unless `index` is that of an assigned memory BAR. */
 bool gpudio_pci_bar(struct pci_dev *pdev, __u32 index, struct gpudio_bar *bar);
-/* Where that BAR starts for a peer behind the same switch. */
+/* Returns the BAR's bus address, which a peer behind the same switch uses. */
 __u64 gpudio_pci_bus_address(struct pci_dev *pdev, __u32 index);
-/* 1 if the kernel lets `client` do DMA to `provider`, 0 if not, -EOPNOTSUPP without P2PDMA. */
+/* Returns 1 if `client` may do DMA to `provider`, 0 if not, and -EOPNOTSUPP without P2PDMA. */
 int gpudio_pci_p2pdma_allowed(struct pci_dev *provider, struct pci_dev *client);
-/* 0 unless the processor is AMD's. */
+/* Returns the processor's family, or 0 unless the processor is AMD's. */
 __u32 gpudio_amd_cpu_family(void);
 bool gpudio_pci_trylock(struct pci_dev *pdev);
 void gpudio_pci_unlock(struct pci_dev *pdev);
-/* Needs the device's lock and a driver. The pages last until that unbinds. */
+/*
+ * Adds a pagemap for part of a BAR. The caller holds the device lock, and a driver is bound. The
+ * pagemap lasts until that driver unbinds.
+ */
 int gpudio_pci_add_pages(struct pci_dev *pdev, __u32 bar, __u64 offset, __u64 size);
-/* A function that sits where `pdev` does, and whose DMA addresses are physical ones. See pci.rs. */
+/*
+ * Makes an unregistered PCI function that sits where `pdev` does, and whose DMA addresses are
+ * physical ones. `Proxy` in ../pci.rs says why.
+ */
 struct pci_dev *gpudio_pci_proxy(struct pci_dev *pdev);
 
 /* pci.c: pagemaps */
 
 struct dev_pagemap *gpudio_pagemap_get(__u64 physical);
 void gpudio_pagemap_put(struct dev_pagemap *map);
-/* False unless it is one range for peer-to-peer DMA, whose pages are ready. */
+/*
+ * Gives the pagemap's range. Returns false unless the pagemap is for peer-to-peer DMA, has one
+ * range, and has its pages ready.
+ */
 bool gpudio_pagemap_peer_range(struct dev_pagemap *map, __u64 *first, __u64 *last);
 
 /* dmabuf.c. Getting, attaching and mapping return an error pointer on failure. */
 
 struct gpudio_importer {
-	/* Called under the reservation lock. */
+	/* The exporter wants its memory back. This is called under the reservation lock. */
 	void (*revoke)(const struct gpudio_importer *importer);
 } __no_randomize_layout;
 
@@ -328,7 +356,10 @@ struct scatterlist *gpudio_sg_read(struct scatterlist *entry, __u64 *address, __
 struct gpudio_mutex { __u64 opaque[32]; };
 struct gpudio_lock_class { __u64 opaque[4]; };
 
-/* Aligned to 8 bytes, and charged to the caller's cgroup. Null on failure, without a warning. */
+/*
+ * Allocates memory that is aligned to 8 bytes and charged to the caller's cgroup. Returns null on
+ * failure, without a warning.
+ */
 void *gpudio_alloc(size_t size);
 void gpudio_free(void *memory);
 void gpudio_mutex_init(struct gpudio_mutex *mutex, const char *name,

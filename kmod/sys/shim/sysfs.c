@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Our own files in sysfs, and other drivers' folders there. */
+/* Our own files in sysfs, and other drivers' directories there. */
 
 #include "compat.h"
 
@@ -55,7 +55,10 @@ int gpudio_attribute_add(struct kobject *dir, struct gpudio_attribute *attribute
 	file->raw.attr.name = name;
 	file->raw.attr.mode = mode;
 	file->raw.show = show_file;
-	/* Each sysfs_attr_init() is a lock class. Two are needed: stores remove read-only files. */
+	/*
+	 * Each use of sysfs_attr_init() makes a lockdep class. Writable files need a class of their
+	 * own, since their store callbacks remove read-only files.
+	 */
 	if (mode & 0200) {
 		file->raw.store = store_file;
 		sysfs_attr_init(&file->raw.attr);
@@ -72,7 +75,7 @@ void gpudio_attribute_remove(struct kobject *dir, struct gpudio_attribute *attri
 
 struct kernfs_node *gpudio_kernfs_root(void)
 {
-	/* /sys/kernel never moves. */
+	/* The root is the parent of /sys/kernel, which never moves, so no lock is needed. */
 #ifdef HAVE_KERNFS_RCU_PARENT
 	struct kernfs_node *root = rcu_dereference_raw(kernel_kobj->sd->__parent);
 #else
