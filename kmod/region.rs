@@ -140,6 +140,10 @@ impl Registration {
         if part.is_empty() || part.start % PAGE_SIZE as u64 != 0 || part.end > buffer.size() {
             return Err(EINVAL.into());
         }
+        // Newer kernels then fail the exporter's mapping, which would look like a full BAR.
+        if gpu.proxy.bounces() {
+            return Err(Refusal::BounceForced.into());
+        }
         let len = part.end - part.start;
         let charges = [
             account.charge(Resource::Regions, 1)?,

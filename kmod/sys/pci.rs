@@ -231,6 +231,11 @@ impl Proxy {
         Ok(Self(Device(raw.ok_or(ENOMEM)?)))
     }
 
+    /// Whether swiotlb copies the DMA of every device, as under `swiotlb=force`.
+    pub(crate) fn bounces(&self) -> bool {
+        self.0.dma_info().bounces
+    }
+
     pub(super) fn as_raw(&self) -> *mut bindings::pci_dev {
         self.0.as_raw()
     }

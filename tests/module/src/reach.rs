@@ -69,12 +69,23 @@ mod translated {
 }
 
 mod bounce {
+    use std::os::fd::AsFd;
+
     use crate::rig::*;
 
     #[test]
     #[ignore = "needs the lab"]
     fn forced_swiotlb_is_refused() {
-        Rig::new().check_refused(Read, &open(disk("nvme")), Refusal::BounceForced);
+        let rig = Rig::new();
+        let verdict = rig.query(&open(disk("nvme")));
+        assert_eq!(verdict.allows(Read), Err(Refusal::BounceForced));
+        let dmabuf = rig.gpu.export(&[[0, MIB]]);
+        let trial = rig.module.trial();
+        let registered = trial.register(dmabuf.as_fd(), rig.gpu.address, MIB);
+        assert!(
+            matches!(registered, Err(Error::Refused(Refusal::BounceForced))),
+            "{registered:?}"
+        );
     }
 }
 
