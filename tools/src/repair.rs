@@ -3,9 +3,11 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
+use gpudio_host::Mount;
+
 use crate::advice::enable_command;
 use crate::host::block::{Block, Kind, Member, volume_number};
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::output::{listed, shown};
 use crate::proof::slots_suffice;
@@ -25,18 +27,18 @@ impl Damage {
             Ok(node) if node.file_type().is_block_device() => {
                 Damage::of(&Block::numbered(&root, volume_number(&node))?, None, path)
             }
-            _ => Damage::under(&root, &Mount::holding(path)?),
+            _ => Damage::under(&root, &mounts::holding(path)?),
         }
     }
 
     pub fn under(root: &Node, mount: &Mount) -> Option<Damage> {
-        if mount.has_lost_its_device(root) {
+        if mounts::has_lost_its_device(root, mount) {
             return Some(Damage {
                 cause: format!("{} has left the bus", shown(&mount.source)),
                 fix: reconnect(None, Some(mount), &mount.point),
             });
         }
-        Damage::of(&mount.volume(root)?, Some(mount), &mount.point)
+        Damage::of(&mounts::volume(root, mount)?, Some(mount), &mount.point)
     }
 
     fn of(volume: &Block, mount: Option<&Mount>, path: &Path) -> Option<Damage> {

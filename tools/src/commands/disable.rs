@@ -13,7 +13,7 @@ use super::enable::saved;
 use crate::exit::Status;
 use crate::gpu;
 use crate::host::block::volume_number;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::output::{Format, Page, Report, printable, shown};
 
 const NEEDS_ROOT: &str = "disabling a volume takes root: use sudo";
@@ -52,7 +52,7 @@ struct Disabled {
 fn volume_of(path: &Path) -> Result<DeviceNumber> {
     // A file system that has shut down is still in the mount table, and a device that is gone still
     // has its name in the module.
-    let mounted = || Some(Mount::holding(path)?.device);
+    let mounted = || Some(mounts::holding(path)?.device);
     let listed = || {
         let mut pairs = sysfs::pairs().ok()?.into_iter();
         Some(

@@ -10,13 +10,14 @@ use anyhow::{Context, Result, anyhow};
 use gpudio::cuda::Gpu;
 use gpudio::kernel::{Module, PciAddress, Refusal};
 use gpudio::{Direction, Engine, Reason, Route};
+use gpudio_host::Mount;
 use serde::Serialize;
 
 use crate::advice::fix_on;
 use crate::exit::Status;
 use crate::host::Host;
 use crate::host::block::{Block, volume_number};
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::pairing::{Path, Reach};
 use crate::output::table::Table;
 use crate::output::units::{self, MIB, parse_size};
@@ -144,9 +145,9 @@ fn plan(args: &Args, damage: Option<&Damage>) -> Result<Explained> {
     }
     .max(1);
     let (host, metadata) = (Host::live(), file.metadata()?);
-    let mount = Mount::holding(&args.file).filter(|_| !metadata.file_type().is_block_device());
+    let mount = mounts::holding(&args.file).filter(|_| !metadata.file_type().is_block_device());
     let volume = Block::numbered(&host.root, volume_number(&metadata))
-        .or_else(|| mount.as_ref()?.volume(&host.root));
+        .or_else(|| mounts::volume(&host.root, mount.as_ref()?));
     let gpus = gpu::chosen(&args.gpus)?;
     let library_file = Engine::from_env()?.adopt(file.try_clone()?)?;
 

@@ -4,7 +4,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 
 use anyhow::{Context, Result, ensure};
-use gpudio::kernel::DeviceNumber;
+use gpudio_host::{DeviceNumber, block};
 use serde::Serialize;
 
 use super::pci;
@@ -13,15 +13,6 @@ use super::sysroot::Node;
 pub const SECTOR: u64 = 512;
 /// Layers below this depth are not followed: a copied tree may hold a loop.
 const MAX_DEPTH: usize = 16;
-
-/// Parses `259:0`.
-pub fn device_number(text: &str) -> Option<DeviceNumber> {
-    let (major, minor) = text.split_once(':')?;
-    Some(DeviceNumber {
-        major: major.parse().ok()?,
-        minor: minor.parse().ok()?,
-    })
-}
 
 /// The number of a block device, or of the device that holds any other file.
 pub fn volume_number(metadata: &Metadata) -> DeviceNumber {
@@ -92,7 +83,7 @@ pub enum Member {
 
 impl Block {
     pub fn numbered(root: &Node, number: DeviceNumber) -> Option<Block> {
-        Block::read(&root.join(format!("sys/dev/block/{number}")), 0)
+        Block::read(&Node::at(number.folder(root.path())?), 0)
     }
 
     pub fn named(root: &Node, name: &str) -> Option<Block> {
@@ -101,19 +92,14 @@ impl Block {
 
     fn read(link: &Node, depth: usize) -> Option<Block> {
         let node = link.resolved().filter(|_| depth < MAX_DEPTH)?;
-        let (kind, below) = if node.has("partition") {
-            (Kind::Partition, vec![node.join("..")])
-        } else {
-            (Kind::of_disk(&node), node.list("slaves"))
-        };
-        let (below, missing): (Vec<_>, Vec<_>) =
-            below.into_iter().partition(|link| link.path().exists());
+        let links = block::lower(node.path()).into_iter().map(Node::at);
+        let (below, missing): (Vec<_>, Vec<_>) = links.partition(|link| link.path().exists());
         let lower = below.iter().map(|link| Block::read(link, depth + 1));
         Some(Block {
             name: node.name(),
-            number: device_number(&node.text("dev")?)?,
+            number: DeviceNumber::parse(&node.text("dev")?)?,
             bytes: node.number::<u64>("size")?.saturating_mul(SECTOR),
-            kind,
+            kind: Kind::of(&node),
             lower: lower.collect::<Option<_>>()?,
             missing: missing.iter().map(Node::name).collect(),
             node,
@@ -235,9 +221,11 @@ impl Block {
 }
 
 impl Kind {
-    fn of_disk(node: &Node) -> Kind {
+    fn of(node: &Node) -> Kind {
         let name = node.name();
-        if let Some(level) = node.label("md/level") {
+        if node.has("partition") {
+            Kind::Partition
+        } else if let Some(level) = node.label("md/level") {
             Kind::Md { level }
         } else if let Some(dm_name) = node.label("dm/name") {
             let uuid = node.label("dm/uuid").unwrap_or_default();
@@ -245,7 +233,8 @@ impl Kind {
             let purpose = prefix.to_lowercase();
             Kind::Dm { dm_name, purpose }
         } else if name.starts_with("nvme") {
-            let controllers = paths(node).into_iter().filter_map(controller).collect();
+            let paths = block::nvme_paths(node.path()).into_iter().map(Node::at);
+            let controllers = paths.filter_map(controller).collect();
             Kind::Nvme { controllers }
         } else {
             let known = [("vd", "virtio"), ("sd", "SCSI or SATA"), ("xvd", "Xen")];
@@ -258,25 +247,6 @@ impl Kind {
             }
         }
     }
-}
-
-/// The per-controller block devices of a namespace: itself, unless it is a multipath head.
-fn paths(node: &Node) -> Vec<Node> {
-    if node.has("device/transport") {
-        return vec![node.clone()];
-    }
-    // The head nvme0n1 hangs from its subsystem, whose controllers hold nvme0c0n1, nvme0c1n1...
-    let name = node.name();
-    let Some((subsystem, namespace)) = name.rsplit_once('n') else {
-        return Vec::new();
-    };
-    let (prefix, suffix) = (format!("{subsystem}c"), format!("n{namespace}"));
-    let controllers = node.list("device").into_iter();
-    controllers
-        .filter(|controller| controller.has("transport"))
-        .flat_map(|controller| controller.list(""))
-        .filter(|path| path.name().starts_with(&prefix) && path.name().ends_with(&suffix))
-        .collect()
 }
 
 fn controller(path: Node) -> Option<Controller> {

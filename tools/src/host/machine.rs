@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
+use gpudio_host::numa;
+
 use super::sysroot::{Node, field};
 
 /// What to do about a [`Machine::module_obstacle`].
@@ -125,21 +127,12 @@ fn read_config(root: &Node, release: &str) -> Option<String> {
 fn read_sockets(root: &Node) -> BTreeMap<u32, u32> {
     let socket = |node: &Node| {
         let number = node.name().strip_prefix("node")?.parse().ok()?;
-        let cpu = *cpu_list(&node.text("cpulist")?).first()?;
+        let cpu = *numa::cpu_list(node.join("cpulist").path())?.first()?;
         let package = format!("sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id");
         Some((number, root.number(&package)?))
     };
     let nodes = root.list("sys/devices/system/node");
     nodes.iter().filter_map(socket).collect()
-}
-
-/// The processors in a list such as `0-3,8`.
-pub fn cpu_list(text: &str) -> Vec<u16> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    text.split(',').filter_map(range).flatten().collect()
 }
 
 #[cfg(test)]

@@ -13,12 +13,12 @@ pub mod verdicts;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gpudio_host::Mount;
 
 use crate::exit::Status;
 use crate::output::shown;
 use driver::Driver;
 use machine::Machine;
-use mounts::Mount;
 use pci::{Bus, Device, Role};
 use sysroot::Node;
 
@@ -66,7 +66,7 @@ impl Host {
             machine: Machine::read(&root),
             driver: Driver::read(&root),
             pci: Bus::read(&root),
-            mounts: Mount::all(&root),
+            mounts: mounts::all(&root),
             cuda_order: Vec::new(),
             root,
         }

@@ -5,10 +5,11 @@
 
 use gpudio::Reason;
 use gpudio::kernel::Refusal;
+use gpudio_host::{Filesystem, Mount};
 
 use super::Host;
 use super::block::{Block, Kind};
-use super::mounts::Mount;
+use super::mounts;
 use super::pairing::Path;
 use super::pci::Device;
 
@@ -20,25 +21,22 @@ impl Host {
                 self.root
                     .text(&format!("proc/fs/ext4/{}/options", volume.name))
             };
-            let options = mount.volume(&self.root).and_then(options);
+            let options = mounts::volume(&self.root, mount).and_then(options);
             mount.has_option("data=journal") || options.is_some_and(|o| o.contains("data=journal"))
         };
-        let refusal = match mount.kind.as_str() {
-            "ext4" | "xfs" if mount.has_option("dax") || mount.has_option("dax=always") => {
-                Refusal::Dax
-            }
-            "ext4" if journals_data() => Refusal::DataJournal,
-            "ext4" | "xfs" => return None,
-            "tmpfs" | "ramfs" | "hugetlbfs" | "rootfs" => return Some(Reason::InMemory),
-            "lustre" => return Some(Reason::Lustre),
-            "beegfs" => return Some(Reason::BeeGfs),
-            "gpfs" => return Some(Reason::Gpfs),
-            "wekafs" => return Some(Reason::Weka),
-            "btrfs" => Refusal::Btrfs,
-            "nfs" | "nfs4" => Refusal::Nfs,
-            "overlay" => Refusal::Overlayfs,
-            kind if kind.starts_with("fuse") || kind == "virtiofs" => Refusal::Fuse,
-            _ => Refusal::Filesystem,
+        let filesystem = Filesystem::from_name(&mount.kind);
+        if let Some(reason) = gpudio::filesystem_obstacle(filesystem) {
+            return Some(reason);
+        }
+        let refusal = match filesystem {
+            Filesystem::Btrfs => Refusal::Btrfs,
+            Filesystem::Nfs => Refusal::Nfs,
+            Filesystem::Overlayfs => Refusal::Overlayfs,
+            Filesystem::Fuse => Refusal::Fuse,
+            _ if !filesystem.goes_direct() => Refusal::Filesystem,
+            _ if mount.has_option("dax") || mount.has_option("dax=always") => Refusal::Dax,
+            Filesystem::Ext4 if journals_data() => Refusal::DataJournal,
+            _ => return None,
         };
         Some(refusal.into())
     }

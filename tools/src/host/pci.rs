@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use gpudio_host::{PciAddress, PciDevice, sysfs};
 use serde::Serialize;
 
-use super::sysroot::{Node, field, parse_hex};
+use super::sysroot::{Node, field};
+use crate::output::printable;
 
 pub const NVIDIA: u16 = 0x10de;
 const AMD: u16 = 0x1002;
@@ -80,15 +82,14 @@ pub struct Device {
 }
 
 impl Device {
-    fn read(root: &Node, link: &Node) -> Option<Device> {
-        let node = link.resolved()?;
+    fn read(root: &Node, pci: &PciDevice) -> Option<Device> {
+        let node = Node::at(pci.path()).resolved()?;
         let address = node.name();
-        let (bus, upstream) = ancestry(&node)?;
-        let vendor = node.hex("vendor")? as u16;
-        let class = node.hex("class")? >> 8;
+        let (bus, upstream) = ancestry(pci, &node)?;
+        let (vendor, device) = pci.ids()?;
         let controller = node.list("nvme").into_iter().next();
         let adapter = node.list("infiniband").into_iter().next();
-        let role = match class {
+        let role = match pci.class()? {
             0x0300 | 0x0302 | 0x0380 | 0x1200 if matches!(vendor, NVIDIA | AMD) => Role::Gpu,
             0x0108 => Role::Nvme,
             0x0604 => Role::Bridge,
@@ -107,16 +108,16 @@ impl Device {
             address,
             role,
             vendor,
-            device: node.hex("device")? as u16,
+            device,
             model,
             name: controller.or(adapter).map(|node| node.name()),
-            driver: node.link_name("driver"),
-            numa_node: node.number("numa_node"),
+            driver: sysfs::driver(pci.path()).map(|name| printable(&name)),
+            numa_node: pci.numa_node(),
             root: bus,
             upstream,
             link: Link::read(&node, "current"),
             max_link: Link::read(&node, "max"),
-            largest_bar: largest_bar(&node.text("resource").unwrap_or_default()),
+            largest_bar: pci.largest_bar().unwrap_or(0),
             iommu: node.label("iommu_group/type"),
             // Reading the configuration space wakes a sleeping device, so only bridges are read.
             acs: match role {
@@ -149,8 +150,7 @@ pub struct Bus(BTreeMap<String, Device>);
 
 impl Bus {
     pub fn read(root: &Node) -> Bus {
-        let devices = root.list("sys/bus/pci/devices");
-        let devices = devices.iter().filter_map(|link| Device::read(root, link));
+        let devices = PciDevice::all(root.path()).filter_map(|pci| Device::read(root, &pci));
         Bus(devices.map(|d| (d.address.clone(), d)).collect())
     }
 
@@ -175,43 +175,23 @@ impl Bus {
     }
 }
 
-/// Whether a name has the form `0000:3b:00.0`.
-pub fn is_address(name: &str) -> bool {
-    let parts: Vec<&str> = name.split([':', '.']).collect();
-    parts.len() == 4
-        && name.rfind('.') > name.rfind(':')
-        && parts.iter().all(|part| parse_hex(part).is_some())
-}
-
-/// The PCI device that a node of `/sys/devices` hangs from.
+/// The address of the nearest PCI device above a folder of `/sys/devices`.
 pub fn owner(node: &Node) -> Option<String> {
     let node = node.resolved()?;
-    let names = node.path().iter().rev().filter_map(|name| name.to_str());
-    names.into_iter().find(|n| is_address(n)).map(str::to_owned)
+    let mut names = node.path().iter().rev();
+    let address: PciAddress = names.find_map(|name| name.to_str()?.parse().ok())?;
+    Some(address.to_string())
 }
 
-/// The nearest root bus above a device, and the bridges between the two.
-fn ancestry(node: &Node) -> Option<(String, Vec<String>)> {
-    let mut upstream = Vec::new();
-    for name in node.path().parent()?.iter().rev() {
-        let name = name.to_str()?;
-        if !is_address(name) {
-            upstream.reverse();
-            return Some((name.to_owned(), upstream));
-        }
-        upstream.push(name.to_owned());
-    }
-    None
-}
-
-fn largest_bar(resources: &str) -> u64 {
-    let size = |line: &str| {
-        let mut numbers = line.split_whitespace().map(parse_hex);
-        let (start, end) = (numbers.next()??, numbers.next()??);
-        (end > start).then(|| (end - start).saturating_add(1))
-    };
-    let bars = resources.lines().take(6);
-    bars.filter_map(size).max().unwrap_or(0)
+/// The nearest root bus above the device in `folder`, and the bridges between the two.
+fn ancestry(pci: &PciDevice, folder: &Node) -> Option<(String, Vec<String>)> {
+    let address: PciAddress = folder.name().parse().ok()?;
+    let mut bridges = pci.bridges();
+    // Intel's VMD is a device with a root bus of its own below it, in another domain.
+    bridges.retain(|bridge| bridge.domain == address.domain);
+    let bus = Node::at(folder.path().ancestors().nth(bridges.len() + 1)?);
+    let bridges = bridges.iter().map(PciAddress::to_string);
+    Some((bus.name(), bridges.collect()))
 }
 
 /// Finds the ACS capability in a configuration space and reads its control register.
@@ -259,8 +239,23 @@ mod tests {
     }
 
     #[test]
-    fn addresses_are_told_from_other_names() {
-        assert!(is_address("0000:3b:00.0") && is_address("10000:e1:00.0"));
-        assert!(!is_address("pci0000:00") && !is_address("0:0:0:0"));
+    fn a_drive_behind_vmd_hangs_from_that_root_bus() {
+        let root = tempfile::tempdir().unwrap();
+        let (root, drive) = (Node::at(root.path()), "10000:e1:00.0");
+        let above = "sys/devices/pci0000:00/0000:00:0e.0/pci10000:e0/10000:e0:06.0";
+        let (folder, links) = (
+            root.join(above).join(drive),
+            root.join("sys/bus/pci/devices"),
+        );
+        std::fs::create_dir_all(folder.join("nvme/nvme0").path()).unwrap();
+        std::fs::create_dir_all(links.path()).unwrap();
+        std::os::unix::fs::symlink(folder.path(), links.join(drive).path()).unwrap();
+        for name in ["class", "vendor", "device"] {
+            std::fs::write(folder.join(name).path(), "0x010802").unwrap();
+        }
+        let bus = Bus::read(&root);
+        assert_eq!(bus.get(drive).unwrap().root, "pci10000:e0");
+        assert_eq!(bus.get(drive).unwrap().upstream, ["10000:e0:06.0"]);
+        assert_eq!(owner(&folder.join("nvme/nvme0")).unwrap(), drive);
     }
 }

@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use gpudio_host::sysfs;
+
 use crate::output::printable;
 
 /// A folder or a file in the tree that is being inspected.
@@ -57,8 +59,7 @@ impl Node {
     }
 
     pub fn text(&self, path: &str) -> Option<String> {
-        let bytes = self.bytes(path)?;
-        Some(String::from_utf8_lossy(&bytes).trim().to_owned())
+        sysfs::text(&self.join(path).0)
     }
 
     /// A one-line attribute that is safe to print.
@@ -68,29 +69,14 @@ impl Node {
     }
 
     pub fn number<T: FromStr>(&self, path: &str) -> Option<T> {
-        self.text(path)?.parse().ok()
-    }
-
-    pub fn hex(&self, path: &str) -> Option<u64> {
-        parse_hex(&self.text(path)?)
-    }
-
-    /// The last component of where a link points.
-    pub fn link_name(&self, path: &str) -> Option<String> {
-        Some(Node(fs::read_link(self.join(path).0).ok()?).name())
+        sysfs::number(&self.join(path).0)
     }
 
     /// A folder's entries, with `nvme2` before `nvme10`.
     pub fn list(&self, path: &str) -> Vec<Node> {
-        let entries = fs::read_dir(self.join(path).0).into_iter().flatten();
-        let mut nodes: Vec<Node> = entries.flatten().map(|entry| Node(entry.path())).collect();
-        nodes.sort_by_cached_key(|node| (node.name().len(), node.name()));
-        nodes
+        let entries = sysfs::entries(&self.join(path).0);
+        entries.into_iter().map(Node).collect()
     }
-}
-
-pub fn parse_hex(text: &str) -> Option<u64> {
-    u64::from_str_radix(text.trim_start_matches("0x"), 16).ok()
 }
 
 /// The value of the first `key: value` line that has this key.

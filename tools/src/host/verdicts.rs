@@ -2,13 +2,14 @@
 
 use gpudio::kernel::sysfs::Pair;
 use gpudio::kernel::{PciAddress, Refusal};
+use gpudio_host::PciDevice;
 
 use super::block::{Block, Kind};
 use super::sysroot::Node;
 use crate::output::printable;
 
 pub fn gpu_node(gpu: PciAddress) -> Node {
-    Node::live().join(format!("sys/bus/pci/devices/{gpu}"))
+    Node::at(PciDevice::at(gpu).path())
 }
 
 /// Why the module moves no data for a pair, if it does not.

@@ -3,33 +3,18 @@
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+/// This limit keeps the sum of an offset and a size from overflowing.
+const MAX_SIZE: u128 = 1 << 60;
 
 /// Parses `4096`, `4k`, `1 MiB` or `3.5g`. Every suffix is a power of 1024, as in gdsio.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let wrong = || format!("{text:?} is not a size: write it like 4096, 64K, 1M or 3.5G");
-    let trimmed = text.trim();
-    let digits = trimmed
-        .find(|c: char| !c.is_ascii_digit() && c != '.')
-        .unwrap_or(trimmed.len());
-    let (number, suffix) = trimmed.split_at(digits);
-    let unit: u64 = match suffix.trim().to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "k" | "kb" | "kib" => KIB,
-        "m" | "mb" | "mib" => MIB,
-        "g" | "gb" | "gib" => GIB,
-        "t" | "tb" | "tib" => GIB * KIB,
-        _ => return Err(wrong()),
-    };
-    let bytes = match number.parse::<u64>() {
-        Ok(whole) => whole.saturating_mul(unit),
-        // Without a unit, "4.096" may well mean 4096.
-        Err(_) if unit == 1 && number.contains('.') => return Err(wrong()),
-        Err(_) => (number.parse::<f64>().map_err(|_| wrong())? * unit as f64) as u64,
-    };
-    if bytes > 1 << 60 {
-        return Err(format!("{text:?} is too large: the limit is 1 EiB"));
+    match gpudio_host::size::parse(text) {
+        Some(bytes @ ..=MAX_SIZE) => Ok(bytes as u64),
+        Some(_) => Err(format!("{text:?} is too large: the limit is 1 EiB")),
+        None => Err(format!(
+            "{text:?} is not a size: write it like 4096, 64K, 1M or 3.5G"
+        )),
     }
-    Ok(bytes)
 }
 
 /// `512 B`, `64 KiB`, `1.5 GiB`.
@@ -91,8 +76,18 @@ mod tests {
         ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "-1", "1,5G", "4.096", "1X", "1.2.3M", "99999999999T"] {
-            assert!(parse_size(text).is_err(), "{text}");
+        for text in ["", "-1", "1,5G", "4.096", "1X", "1.2.3M"] {
+            assert!(
+                parse_size(text).unwrap_err().contains("not a size"),
+                "{text}"
+            );
+        }
+        assert_eq!(parse_size("1048576T"), Ok(1 << 60));
+        for text in ["1048577T", "99999999999T", "99999999999.5T"] {
+            assert!(
+                parse_size(text).unwrap_err().contains("too large"),
+                "{text}"
+            );
         }
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use gpudio::kernel::DeviceNumber;
 
-use crate::host::block::{SECTOR, device_number};
+use crate::host::block::SECTOR;
 
 /// `struct dm_ioctl`, with room for the reply behind it.
 #[repr(C)]
@@ -113,7 +113,7 @@ fn parse_segment(start: u64, len: u64, kind: &str, parameters: &str) -> Option<S
         ("striped", [_count, chunk, pairs @ ..]) => (bytes(chunk)?, pairs),
         (_, pairs) => (len, pairs),
     };
-    let stripe = |pair: &[&str]| Some((device_number(pair[0])?, bytes(pair.get(1)?)?));
+    let stripe = |pair: &[&str]| Some((DeviceNumber::parse(pair[0])?, bytes(pair.get(1)?)?));
     let stripes: Vec<_> = pairs.chunks(2).map(stripe).collect::<Option<_>>()?;
     (chunk > 0 && !stripes.is_empty()).then_some(Segment {
         start,
@@ -152,7 +152,7 @@ mod tests {
         let segments = parse_reply(&reply(&lines), 2).unwrap().unwrap();
         assert_eq!(
             segments[0].stripes,
-            [(device_number("259:0").unwrap(), 1 << 20)]
+            [(DeviceNumber::parse("259:0").unwrap(), 1 << 20)]
         );
         assert_eq!((segments[1].chunk, segments[1].stripes.len()), (65536, 2));
         let refused = parse_reply(&reply(&lines), 3).unwrap();

@@ -22,7 +22,7 @@ use gpudio::kernel::{Module, PairFlags, PciAddress, Refusal, Verdict};
 
 use crate::datafile::DataFile;
 use crate::host::block::{Block, volume_number};
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::output::shown;
 use crate::output::units::MIB;
@@ -87,7 +87,7 @@ impl Subject {
         let path = path.canonicalize().with_context(missing)?;
         let metadata = path.metadata().with_context(missing)?;
         let volume = Block::numbered(&Node::live(), volume_number(&metadata));
-        let is_read_only = Mount::holding(&path).is_some_and(|mount| mount.has_option("ro"));
+        let is_read_only = mounts::holding(&path).is_some_and(|mount| mount.has_option("ro"));
         let (probe, folder) = match &volume {
             _ if metadata.file_type().is_block_device() => (
                 File::open(&path).with_context(missing)?,
@@ -168,13 +168,12 @@ impl Subject {
             (Ok(folder), Ok(())) => trial.write_everywhere(folder)?,
         };
         let mirror_note = || "writes to a mirror need --mirror-writes".to_owned();
+        let mut flags = needs;
+        flags.proved = true;
+        flags.read_only = unwritten.is_some();
+        flags.mirror_writes = needs.mirror_writes && !mirror_off && unwritten.is_none();
         Ok(Proof {
-            flags: PairFlags {
-                proved: true,
-                read_only: unwritten.is_some(),
-                mirror_writes: needs.mirror_writes && !mirror_off && unwritten.is_none(),
-                ..needs
-            },
+            flags,
             layout: verdict.layout,
             legs: verdict.legs().map(|leg| leg.name.clone()).collect(),
             no_writes: unwritten.or_else(|| mirror_off.then(mirror_note)),

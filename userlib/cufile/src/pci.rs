@@ -1,4 +1,4 @@
-//! What sysfs says of the PCI bus: BAR sizes, and where GPUs, drives and adapters sit.
+//! The cuFile calls about the PCI bus: a GPU's BAR size, and where GPUs, drives and adapters sit.
 
 use std::ffi::{OsStr, c_char, c_int};
 use std::fs;
@@ -6,63 +6,36 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use gpudio::cuda::Gpu;
-use gpudio::kernel::PciAddress;
+use gpudio_host::{PciDevice, sysfs};
 use serde_json::{Value, json};
 
 use crate::pointer::{self, Out};
 use crate::status::{Code, Status, status};
 
-const DEVICES: &str = "/sys/bus/pci/devices";
-
-fn attribute(device: &Path, name: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(device.join(name))
-            .ok()?
-            .trim()
-            .to_owned(),
-    )
-}
-
-fn hex(text: &str) -> Option<u64> {
-    u64::from_str_radix(text.strip_prefix("0x")?, 16).ok()
-}
-
-fn describe(device: &Path) -> Option<Value> {
-    let kind = match hex(&attribute(device, "class")?)? >> 8 {
+/// A device's entry in the exported topology, or `None` if it is no GPU, drive or network adapter.
+fn describe(device: PciDevice) -> Option<Value> {
+    let kind = match device.class()? {
         0x0300..=0x03ff => "gpu",
         0x0108 => "nvme",
         0x0200..=0x02ff => "network",
         _ => return None,
     };
-    let path = fs::canonicalize(device).unwrap_or_default();
-    let above = path
-        .parent()
-        .into_iter()
-        .flatten()
-        .filter_map(OsStr::to_str);
-    let bridges: Vec<_> = above
-        .filter(|name| name.parse::<PciAddress>().is_ok())
-        .collect();
-    let number = |name| attribute(device, name)?.parse::<u32>().ok();
+    let text = |name| sysfs::text(&device.path().join(name));
     Some(json!({
-        "address": device.file_name()?.to_str()?,
+        "address": device.path().file_name()?.to_str()?,
         "kind": kind,
-        "vendor": attribute(device, "vendor"),
-        "device": attribute(device, "device"),
-        "numa_node": number("numa_node"),
-        "link_speed": attribute(device, "current_link_speed"),
-        "link_width": number("current_link_width"),
-        "bridges": bridges,
+        "vendor": text("vendor"),
+        "device": text("device"),
+        "numa_node": device.numa_node(),
+        "link_speed": text("current_link_speed"),
+        "link_width": sysfs::number::<u32>(&device.path().join("current_link_width")),
+        "bridges": device.bridges(),
     }))
 }
 
 fn topology() -> Value {
-    // Containers and some virtual machines show no bus at all.
-    let entries = fs::read_dir(DEVICES).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort();
-    let devices: Vec<_> = paths.iter().filter_map(|path| describe(path)).collect();
-    json!({ "version": 1, "devices": devices })
+    let devices = PciDevice::all(Path::new("/")).filter_map(describe);
+    json!({ "version": 1, "devices": Vec::from_iter(devices) })
 }
 
 #[unsafe(no_mangle)]

@@ -29,12 +29,18 @@ fn noise(len: usize, seed: u32) -> Vec<u8> {
     bytes
 }
 
+/// An engine with the default settings, as `change` leaves them.
+fn engine_with(change: impl FnOnce(&mut Settings)) -> Engine {
+    let mut settings = Settings::default();
+    change(&mut settings);
+    Engine::new(settings)
+}
+
 fn engine(route: Option<Route>) -> Engine {
-    Engine::new(Settings {
-        route,
-        threads: 4,
-        chunk_size: 64 * KIB as u64,
-        ..Settings::default()
+    engine_with(|settings| {
+        settings.route = route;
+        settings.threads = 4;
+        settings.chunk_size = 64 * KIB as u64;
     })
 }
 
@@ -60,7 +66,7 @@ fn open(engine: &Engine, scratch: &NamedTempFile, direct: bool) -> File {
 fn evict(scratch: &NamedTempFile) {
     use std::os::fd::AsRawFd;
     scratch.as_file().sync_data().unwrap();
-    // SAFETY: no pointers.
+    // SAFETY: the call takes no pointers.
     unsafe {
         libc::posix_fadvise(
             scratch.as_file().as_raw_fd(),
@@ -113,9 +119,10 @@ proptest! {
         }
 
         let ranges = [Placement { buffer: skew as u64..(skew + len) as u64, file_offset: offset as u64 }];
-        let run = |buffer: &mut dyn Buffer| match write {
-            true => file.write_ranges(buffer, &ranges),
-            false => file.read_ranges(buffer, &ranges),
+        let run = |buffer: &mut dyn Buffer| if write {
+            file.write_ranges(buffer, &ranges)
+        } else {
+            file.read_ranges(buffer, &ranges)
         };
         let mut results = if route == Route::Host {
             run(&mut memory)
@@ -172,11 +179,8 @@ fn scattered_cold_reads_arrive_with_and_without_io_uring() {
     let ranges: Vec<_> = (0..200).map(place).collect();
     for (io_uring, direct) in [(true, true), (false, true), (true, false)] {
         evict(&scratch);
-        let settings = Settings {
-            io_uring,
-            ..Settings::default()
-        };
-        let file = open(&Engine::new(settings), &scratch, direct);
+        let engine = engine_with(|settings| settings.io_uring = io_uring);
+        let file = open(&engine, &scratch, direct);
         let mut device = gpu().alloc(MIB).unwrap();
         device.fill(GUARD).unwrap();
         let mut expected = vec![GUARD; MIB];
@@ -222,44 +226,23 @@ fn small_reads_from_many_threads_each_get_their_own_bytes() {
 #[test]
 fn what_is_explained_is_what_happens() {
     let scratch = scratch(&noise(MIB, 6));
-    let low_cpu = Settings {
-        mapped_min: 0,
-        prefer: gpudio::settings::Prefer::LowCpu,
-        ..Settings::default()
-    };
-    let denied = Settings {
-        deny: gpudio::settings::DenyList {
-            mounts: scratch
-                .path()
-                .ancestors()
-                .map(|path| path.display().to_string())
-                .collect(),
-            ..Default::default()
-        },
-        ..Settings::default()
-    };
+    let low_cpu = engine_with(|settings| {
+        settings.mapped_min = 0;
+        settings.prefer = gpudio::settings::Prefer::LowCpu;
+        settings.force_compat_mode = true;
+    });
+    let forced = engine_with(|settings| settings.route = Some(Route::Staged));
+    let folders = scratch.path().ancestors();
+    let folders = folders.map(|path| path.display().to_string());
+    let denied = engine_with(|settings| settings.deny.mounts = folders.collect());
     let cases = [
-        (
-            Settings {
-                force_compat_mode: true,
-                ..low_cpu
-            },
-            Route::Mapped,
-            Reason::CompatModeForced,
-        ),
-        (
-            Settings {
-                route: Some(Route::Staged),
-                ..Settings::default()
-            },
-            Route::Staged,
-            Reason::Forced,
-        ),
+        (low_cpu, Route::Mapped, Reason::CompatModeForced),
+        (forced, Route::Staged, Reason::Forced),
         (denied, Route::Staged, Reason::Denied),
     ];
     let mut device = gpu().alloc(MIB).unwrap();
-    for (settings, route, reason) in cases {
-        let file = open(&Engine::new(settings), &scratch, false);
+    for (engine, route, reason) in cases {
+        let file = open(&engine, &scratch, false);
         let explained = file.explain(&gpu(), Direction::Read, MIB as u64).unwrap();
         let transfer = file.read_at(&mut device, 0).unwrap();
         assert_eq!(

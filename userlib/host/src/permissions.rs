@@ -14,6 +14,8 @@ const SELINUX_LABEL: &[u8] = b"security.selinux";
 /// The kernel's limit for one extended attribute, and for the list of their names.
 const MAX_XATTR_LEN: usize = 65536;
 
+/// Copies the permissions of the file at `path`, whose metadata is `old`, to `new`.
+///
 /// Afterwards nobody but the caller has more access to `new` than they had to the file at `path`.
 pub(crate) fn copy(path: &Path, old: &Metadata, new: &File) -> io::Result<()> {
     // Only root may give a file away, but any member of a group may give a file to that group.
@@ -22,7 +24,7 @@ pub(crate) fn copy(path: &Path, old: &Metadata, new: &File) -> io::Result<()> {
     copy_attributes(path, new)?;
     let mut mode = old.mode() & 0o777;
     if new.metadata()?.gid() != old.gid() {
-        // The members of the new group counted as others, and must gain nothing.
+        // The old file treated the new group's members as "others", and they must gain nothing.
         mode &= !0o070 | (mode & 0o007) << 3;
     }
     set_mode(new, mode)
@@ -34,9 +36,10 @@ fn copy_attributes(path: &Path, new: &File) -> io::Result<()> {
         Err(Errno::NOTSUP | Errno::NOSYS) => 0,
         other => other?,
     };
-    // The folder's default ACL may grant what the old file did not. Mostly there is none to remove.
+    // The folder's default ACL may grant what the old file did not. Usually `new` has no ACL,
+    // and then this call fails.
     let _ = fremovexattr(new, POSIX_ACL);
-    // Attributes that are not named here describe the old content, or where it lies.
+    // Other attributes are not copied, because they describe the old content or where it lies.
     for name in names[..len].split(|&byte| byte == 0) {
         let mut copy = || {
             let len = getxattr(path, name, &mut value[..])?;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,14 +10,14 @@ use rustix::fs::{Access, AtFlags, CWD, FlockOperation};
 use rustix::io::Errno;
 use tempfile::TempPath;
 
-use crate::permissions;
+use crate::{permissions, sys};
 
 /// A regular file to replace, or the place for a new one.
 #[derive(Clone, Debug)]
 pub struct Target(PathBuf);
 
 impl Target {
-    /// Follows a link, and refuses what the caller could not overwrite in place.
+    /// Follows `path` if it is a link. Fails if the caller could not overwrite the file in place.
     pub fn new(path: &Path) -> io::Result<Target> {
         match fs::metadata(path) {
             Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
@@ -34,6 +34,7 @@ impl Target {
         }))
     }
 
+    /// The path of the file, after a link has been followed.
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -43,7 +44,7 @@ impl Target {
         parent.unwrap_or(Path::new("."))
     }
 
-    /// Keeps other callers waiting until the result is dropped, where the file system has locks.
+    /// Takes an exclusive lock, where the file system has locks. Dropping the result releases it.
     ///
     /// The lock is on the folder, because each replacement gives the file a new inode.
     pub fn lock(&self) -> io::Result<File> {
@@ -62,13 +63,14 @@ impl Target {
         draft.publish()
     }
 
-    /// An empty file in the target's folder. If the target is new, the kernel gives it `mode` under
-    /// the umask or the folder's default ACL. Else only the caller can read it until it is published.
+    /// Creates an empty file in the target's folder. If the target is new, the draft gets `mode`
+    /// under the umask or the folder's default ACL. Otherwise only the caller can read the draft
+    /// until it is published.
     pub fn draft(&self, mode: u32) -> io::Result<Draft<'_>> {
         let mode = if self.0.exists() { 0o600 } else { mode & 0o777 };
         let mut options = File::options();
         options.read(true).write(true).mode(mode);
-        // An unnamed file cannot be left behind, but it takes /proc to name it later.
+        // A crash cannot leave an `O_TMPFILE` file behind, but linking one in later needs /proc.
         let unnamed = options.custom_flags(libc::O_TMPFILE).open(self.folder());
         let (file, name) = match unnamed {
             Ok(file) if proc_path(&file).exists() => (file, None),
@@ -96,11 +98,12 @@ pub struct Draft<'a> {
 }
 
 impl Draft<'_> {
+    /// The open file to write the new content to.
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    /// Takes the target's place and its permissions.
+    /// Gives the draft the target's permissions, syncs it, and renames it over the target.
     pub fn publish(self) -> io::Result<()> {
         let (path, folder) = (self.target.path(), self.target.folder());
         match fs::metadata(path) {
@@ -131,13 +134,8 @@ pub fn flush(file: &File) -> io::Result<()> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTSUP)) => {}
         other => other?,
     }
-    // Dropping a `File` hides the result of `close`, and closing a copy has the same effect on it.
-    let copy = file.try_clone()?.into_raw_fd();
-    // SAFETY: the descriptor is ours alone, and is not used again.
-    if unsafe { libc::close(copy) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(())
+    // Closing a duplicate reports the same errors as closing the file itself.
+    sys::close(file.try_clone()?)
 }
 
 fn hidden() -> tempfile::Builder<'static, 'static> {

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
+use gpudio_host::text;
 
 use super::workload::{self, Job, Target, Workload};
 use crate::exit::Status;
@@ -31,33 +32,18 @@ pub fn load(path: &Path) -> Result<Workload> {
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read the job file {}", shown(path)))?;
-    let text = decode(&bytes).filter(|_| bytes.len() as u64 <= MAX_BYTES);
-    let text = text.ok_or_else(|| {
-        Status::USAGE.because(format!(
+    let (text, _) = text::decode(&bytes);
+    if bytes.len() as u64 > MAX_BYTES || text.contains('\0') {
+        return Err(Status::USAGE.because(format!(
             "{} is not a job file (text of at most 1 MiB). To measure a data file, name it with -f",
             shown(path)
-        ))
-    })?;
+        )));
+    }
     let describe = |Fault(line, cause)| format!("{}:{line}: {}", shown(path), printable(&cause));
     let (workload, ignored) = parse(&text, &|name| std::env::var(name).ok())
         .map_err(|fault| Status::USAGE.because(describe(fault)))?;
     ignored.into_iter().map(describe).for_each(warn);
     Ok(workload)
-}
-
-/// UTF-8, or UTF-16 as Windows saves it.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.chunks_exact(2).map(|b| unit([b[0], b[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    (!text.contains('\0')).then(|| text.replace('\r', "\n"))
 }
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -261,7 +247,7 @@ mod tests {
 
     fn read(bytes: &[u8]) -> Result<(Workload, Vec<Fault>), Fault> {
         let environment = |name: &str| (name == "THREADS").then(|| "4".into());
-        parse(&decode(bytes).unwrap(), &environment)
+        parse(&text::decode(bytes).0, &environment)
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use gpudio::{Direction, Engine};
+use gpudio_host::numa;
 use hdrhistogram::Histogram;
 
 use super::mover::{Handle, Mover, Operation};
@@ -14,8 +15,6 @@ use crate::buffer::Buffer;
 use crate::datafile::{Aligned, BLOCK};
 use crate::exit::Status;
 use crate::gpu;
-use crate::host::machine::cpu_list;
-use crate::host::sysroot::Node;
 use crate::output::units::{self, MIB};
 use crate::pattern::{Pattern, first_difference};
 
@@ -70,12 +69,12 @@ pub struct Worker<'a> {
 }
 
 /// The processors of the job's NUMA node; `None` if any will do.
-pub fn cpus_of(job: &Job) -> Result<Option<Vec<u16>>> {
+pub fn cpus_of(job: &Job) -> Result<Option<Vec<usize>>> {
     let Some(node) = job.numa_node else {
         return Ok(None);
     };
-    match Node::live().text(&format!("sys/devices/system/node/node{node}/cpulist")) {
-        Some(list) => Ok(Some(cpu_list(&list))),
+    match numa::cpu_list(format!("/sys/devices/system/node/node{node}/cpulist").as_ref()) {
+        Some(cpus) => Ok(Some(cpus)),
         // A kernel without NUMA has one node, and does not list it.
         None if node == 0 => Ok(None),
         None => Err(Status::USAGE.because(format!("this host has no NUMA node {node}"))),
@@ -88,7 +87,7 @@ pub fn bind(job: &Job) -> Result<()> {
         return Ok(());
     };
     let mut set = rustix::thread::CpuSet::new();
-    let cpus = cpus.into_iter().map(usize::from);
+    let cpus = cpus.into_iter();
     cpus.filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU)
         .for_each(|cpu| set.set(cpu));
     rustix::thread::sched_setaffinity(None, &set)

@@ -7,13 +7,14 @@ use gpudio::Reason;
 use gpudio::kernel::Refusal;
 use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::settings::DenyList;
+use gpudio_host::Mount;
 use serde::Serialize;
 
 use super::finding::{Finding, Level, grouped};
 use crate::advice::fix_on;
 use crate::host::Host;
 use crate::host::block::Block;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::pairing::Reach;
 use crate::host::verdicts;
 use crate::output::{Shown, listed, shown};
@@ -44,7 +45,7 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
         if Damage::at(path).is_none() {
             path.metadata().with_context(missing)?;
         }
-        mounts.push(Mount::holding(path).with_context(missing)?);
+        mounts.push(mounts::holding(path).with_context(missing)?);
     }
     if paths.is_empty() {
         // A mount hides the earlier ones at its place, and containers mount single files.
@@ -59,7 +60,7 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
             let is_file = || {
                 mount.source.starts_with("/dev") && host.root.join(&mount.point).path().is_file()
             };
-            if mount.holds_data() && is_new && !is_file() {
+            if mounts::holds_data(mount) && is_new && !is_file() {
                 mounts.push(mount.clone());
             }
         }
@@ -77,7 +78,7 @@ pub fn judge(host: &Host, mounts: &[Mount], deny: &DenyList) -> Vec<Standing> {
 }
 
 fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Standing {
-    let volume = mount.volume(&host.root);
+    let volume = mounts::volume(&host.root, mount);
     let mut title = format!("{} ({}", shown(&mount.point), mount.kind);
     if let Some(volume) = &volume {
         title += &format!(" on {}, {}", volume.name, volume.describe());

@@ -15,7 +15,7 @@ use crate::datafile::{self, Aligned, BLOCK, DataFile};
 use crate::exit::Status;
 use crate::gpu;
 use crate::host::Host;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::output::table::Table;
 use crate::output::units::{self, GIB};
 use crate::output::{Page, bad, caution, good, listed, progress, shown};
@@ -73,8 +73,8 @@ pub fn run(host: &Host, folder: &Path, size: u64, wanted: &[String]) -> Result<R
         .unwrap_or(&folder);
     let scratch = DataFile::filled_scratch(folder, size, Pattern::fresh())?;
     let file = engine.adopt(scratch.plain.try_clone()?)?;
-    let mount = Mount::holding(folder).context("cannot find the folder's mount")?;
-    let volume = mount.volume(&host.root);
+    let mount = mounts::holding(folder).context("cannot find the folder's mount")?;
+    let volume = mounts::volume(&host.root, &mount);
 
     let bar = progress::steps((gpus.len() * Route::ALL.len()) as u64, "proving");
     let prove = |gpu: &Gpu| {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::advice::fix_for;
 use crate::exit::Status;
 use crate::host::block::{Block, volume_number};
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::output::{
     Format, Page, Report, Shown, bad, caution, good, listed, progress, shown, warn,
@@ -71,12 +71,11 @@ pub struct OptIns {
 
 impl OptIns {
     pub fn flags(self) -> PairFlags {
-        PairFlags {
-            mirror_writes: self.mirror_writes,
-            lvm: self.lvm,
-            nvmeof: self.nvmeof,
-            ..PairFlags::default()
-        }
+        let mut flags = PairFlags::default();
+        flags.mirror_writes = self.mirror_writes;
+        flags.lvm = self.lvm;
+        flags.nvmeof = self.nvmeof;
+        flags
     }
 }
 
@@ -157,7 +156,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         let address = |gpu: &Gpu| gpu.pci_address().unwrap_or_default().to_string();
         let volume = Volume {
             path: std::path::absolute(path)?,
-            mount: Mount::holding(path).map(|mount| mount.point),
+            mount: mounts::holding(path).map(|mount| mount.point),
             gpus: args
                 .gpus
                 .iter()
@@ -215,7 +214,7 @@ pub fn enable(
     caller: Caller,
     report: &mut Enabled,
 ) -> Result<Status> {
-    if let (Some(wanted), Some(mount)) = (&volume.mount, Mount::holding(&volume.path)) {
+    if let (Some(wanted), Some(mount)) = (&volume.mount, mounts::holding(&volume.path)) {
         ensure!(
             *wanted == mount.point,
             "nothing is mounted at {}",
@@ -299,11 +298,9 @@ fn prove(
             }
         }
         Err(Setback::Lost(detail)) => {
-            let failed = PairFlags {
-                failed: true,
-                ..allowed
-            };
-            record(failed, None)?;
+            let mut flags = allowed;
+            flags.failed = true;
+            record(flags, None)?;
             not_enabled(
                 PairVerdict::Failed,
                 Some(Refusal::ProofFailed.into()),

@@ -10,7 +10,7 @@ use gpudio_host::replace::Target;
 use serde::{Deserialize, Serialize};
 
 use super::saved;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::lock;
 
@@ -93,7 +93,7 @@ impl Orders {
 pub fn saved_at(path: &Path, device: Option<DeviceNumber>) -> Vec<Scope> {
     // A broken list must not keep root from disabling a volume; the order then goes by the device.
     let volumes = saved::load(saved::FILE.as_ref()).unwrap_or_default();
-    let mounts = Mount::all(&Node::live());
+    let mounts = mounts::all(&Node::live());
     (volumes.into_iter())
         .filter(|own| own.path == path || device.is_some() && own.device(&mounts) == device)
         .map(|own| Scope::Saved(own.path))

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpudio::kernel::{DeviceNumber, PciAddress};
+use gpudio_host::Mount;
 use gpudio_host::replace::Target;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::OptIns;
 use crate::host::block::volume_number;
-use crate::host::mounts::Mount;
 use crate::output::shown;
 
 pub const FILE: &str = "/etc/gpudio/volumes.json";
@@ -46,7 +46,7 @@ impl Volume {
     pub fn mounted<'a>(&self, mounts: &'a [Mount]) -> Option<&'a Mount> {
         match &self.mount {
             Some(point) => mounts.iter().rfind(|mount| mount.point == *point),
-            None => Mount::above(mounts, &self.path.canonicalize().ok()?),
+            None => Mount::innermost(mounts, &self.path.canonicalize().ok()?),
         }
     }
 

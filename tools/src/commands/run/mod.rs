@@ -13,12 +13,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use gpudio::stats::{self, ProcessStats, Snapshot};
+use gpudio_host::{Filesystem, Mount};
 use serde::Serialize;
 use tempfile::TempDir;
 
 use crate::exit::Status;
 use crate::host::has_nvidia_fs;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::output::table::Table;
 use crate::output::{self, Format, Page, Report, listed, printable, routes, shown, units, warn};
@@ -141,10 +142,10 @@ fn nvidia_fs_warning(root: &Node) -> Option<String> {
             Some(format!(
                 "{} ({})",
                 shown(&mount.point),
-                mount.parallel_name()?
+                Filesystem::from_name(&mount.kind).nvidia_fs_product()?
             ))
         };
-        let mounts = listed(Mount::all(root).into_iter().filter_map(named));
+        let mounts = listed(mounts::all(root).into_iter().filter_map(named));
         format!(
             "NVIDIA's nvidia-fs is loaded, and this program will not use it. Files on {} lose its \
              direct path, and go through host memory",

@@ -211,7 +211,10 @@ impl View<'_> {
             let lead = format!("  {} with {}: ", printable(&pair.name), pair.gpu);
             page.hanging(&lead, &describe_pair(pair));
         }
-        if let Some(VerdictCounts { granted, lapsed }) = module.verdicts {
+        if let Some(VerdictCounts {
+            granted, lapsed, ..
+        }) = module.verdicts
+        {
             page.line(format_args!(
                 "  verdicts: {granted} granted, {lapsed} lapsed"
             ));

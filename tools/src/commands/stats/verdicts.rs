@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::commands::enable::saved::{self, Volume};
 use crate::host::block::Block;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::host::verdicts;
 use crate::output::{Shown, shown};
@@ -54,7 +54,7 @@ pub struct SavedState {
 
 pub fn saved_volumes(pairs: &[Pair]) -> Result<Vec<SavedState>> {
     let (root, volumes) = (Node::live(), saved::load(saved::FILE.as_ref())?);
-    let mounts = Mount::all(&root);
+    let mounts = mounts::all(&root);
     let state = |volume: &Volume| {
         let block = volume
             .device(&mounts)

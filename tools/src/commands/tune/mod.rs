@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::config::tuned_values;
 use crate::exit::Status;
 use crate::gpu;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::output::table::Table;
 use crate::output::units::{self, GIB, MIB, parse_size, per};
 use crate::output::{Format, Page, Report, Shown, good, listed, progress, shown};
@@ -91,12 +91,10 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     let unusable = || format!("cannot use {}", shown(&args.path));
     let path = args.path.canonicalize().with_context(unusable)?;
     let folder = path.ancestors().find(|path| path.is_dir()).unwrap_or(&path);
-    let mount = Mount::holding(folder).with_context(unusable)?;
+    let mount = mounts::holding(folder).with_context(unusable)?;
     let (base, gpu) = (Settings::load()?.settings, gpu::find(&args.gpu)?);
-    let current = MountTuning {
-        path: mount.point.clone(),
-        ..base.tuning_for(folder).cloned().unwrap_or_default()
-    };
+    let mut current = base.tuning_for(folder).cloned().unwrap_or_default();
+    current.path = mount.point.clone();
 
     let rig = Rig::new(folder, args.size, gpu.ordinal(), budget)?;
     let bar = progress::steps(5, "tuning");
@@ -126,16 +124,13 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             .iter_mut()
             .for_each(|comparison| comparison.after_bytes_per_second = None);
     }
-    let (tuning, file) = (
+    let (mut tuning, file) = (
         if improved { search.best } else { current },
         settings::file_path(),
     );
     let saved = (args.save && improved).then(|| settings::save_tuning(&file, &tuning));
     // JSON holds only UTF-8.
-    let tuning = MountTuning {
-        path: tuning.path.to_string_lossy().into_owned().into(),
-        ..tuning
-    };
+    tuning.path = tuning.path.to_string_lossy().into_owned().into();
     format.print(&Tuned {
         mount: shown(&mount.point),
         gpu: gpu::title(&gpu),

@@ -92,11 +92,10 @@ impl Rig {
 
     /// The speed of a load by one route, or `None` if that route does not serve it here.
     pub fn speed_by(&self, settings: &Settings, route: Route, load: Load) -> Result<Option<f64>> {
-        let engine = Engine::new(Settings {
-            route: Some(route),
-            allow_compat_mode: true,
-            ..settings.clone()
-        });
+        let mut settings = settings.clone();
+        settings.route = Some(route);
+        settings.allow_compat_mode = true;
+        let engine = Engine::new(settings);
         let outcome = self.measure(&engine, load)?;
         let was_taken = outcome.stats.bytes_by(route) == outcome.total.bytes;
         Ok(was_taken.then_some(outcome.total.bytes_per_second))

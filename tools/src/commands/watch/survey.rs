@@ -6,11 +6,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Context, Result};
 use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::kernel::{DeviceNumber, PciAddress};
+use gpudio_host::Mount;
 
 use crate::commands::enable::orders::Orders;
 use crate::commands::enable::saved::{self, Volume};
 use crate::host::block::Block;
-use crate::host::mounts::Mount;
+use crate::host::mounts;
 use crate::host::sysroot::Node;
 use crate::host::verdicts::gpu_node;
 
@@ -39,7 +40,7 @@ impl Survey {
             mounts: if volumes.is_empty() {
                 Vec::new()
             } else {
-                Mount::all(&root)
+                mounts::all(&root)
             },
             pairs: sysfs::pairs().context("cannot list the enabled pairs")?,
             orders: Orders::load()?,

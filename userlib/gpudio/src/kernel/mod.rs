@@ -22,8 +22,8 @@ mod request;
 pub mod sysfs;
 mod verdict;
 
+pub use gpudio_host::{DeviceNumber, PciAddress};
 pub use module::{Error, Info, Module, NODE, OpenError, Region};
-pub use pci_address::{InvalidPciAddress, PciAddress};
 pub use refusal::Refusal;
 pub use request::{Completion, Io, MAX_BATCH, MAX_LENGTH, Outcome, Stop};
-pub use verdict::{Device, DeviceKind, DeviceNumber, PairFlags, Verdict};
+pub use verdict::{Device, DeviceKind, PairFlags, Verdict};

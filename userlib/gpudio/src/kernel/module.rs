@@ -1,4 +1,6 @@
-//! An open `/dev/gpudio`, and the GPU memory registered through it.
+//! An open `/dev/gpudio`, and the GPU memory registered through it: a safe wrapper of each ioctl.
+
+#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
@@ -6,6 +8,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
+
+use rustix::ioctl::{Opcode, Updater, ioctl};
 
 use super::{Completion, Io, MAX_BATCH, Outcome, PciAddress, Refusal, Stop, Verdict, abi, sysfs};
 
@@ -19,6 +23,7 @@ type Scratch = MaybeUninit<[u64; abi::GPUDIO_SCRATCH_SIZE as usize / size_of::<u
 
 /// Why the module cannot be used.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum OpenError {
     /// The kernel has no such module.
     #[error("gpudio.ko is not loaded; run `sudo gpudio load`")]
@@ -39,6 +44,7 @@ pub enum OpenError {
 
 /// Why a registration failed.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// This memory cannot be used peer to peer, or not now.
     #[error("{0}; {fix}", fix = .0.fix())]
@@ -50,6 +56,7 @@ pub enum Error {
 
 /// The module's version, and its caps for each user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
 pub struct Info {
     /// The version of the ioctls.
     pub abi_version: u32,
@@ -104,7 +111,7 @@ impl Module {
             ..Default::default()
         };
         // SAFETY: the argument is this ioctl's, and holds no pointer.
-        unsafe { self.ioctl(abi::GPUDIO_IOCTL_INFO, &mut raw) }?;
+        unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_INFO }, _>(&mut raw) }?;
         Ok(Info {
             abi_version: raw.abi_version,
             max_regions: raw.max_regions,
@@ -141,7 +148,7 @@ impl Module {
             ..Default::default()
         };
         // SAFETY: the argument is this ioctl's, and holds no pointer.
-        unsafe { self.ioctl(abi::GPUDIO_IOCTL_REGISTER, &mut raw) }?;
+        unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_REGISTER }, _>(&mut raw) }?;
         Refusal::check(raw.refusal)?;
         Ok(Region {
             module: self.clone(),
@@ -165,7 +172,7 @@ impl Module {
             ..Default::default()
         };
         // SAFETY: the argument is this ioctl's, and `devices` has the stated capacity.
-        unsafe { self.ioctl(abi::GPUDIO_IOCTL_QUERY, &mut raw) }?;
+        unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_QUERY }, _>(&mut raw) }?;
         Ok(Verdict::decode(&raw, &devices))
     }
 
@@ -179,12 +186,9 @@ impl Module {
             ..Default::default()
         };
         // SAFETY: the argument is this ioctl's, and `scratch` has the size that the ABI asks for.
-        match unsafe { self.ioctl(abi::GPUDIO_IOCTL_TRANSFER, &mut raw) } {
+        match unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_TRANSFER }, _>(&mut raw) } {
             Ok(()) => Completion::from(&raw.completion).outcome,
-            Err(error) => Outcome {
-                bytes: 0,
-                stop: Stop::Failed(error.raw_os_error().unwrap_or(libc::EIO)),
-            },
+            Err(error) => Outcome::new(0, Stop::Failed(error.raw_os_error().unwrap_or(libc::EIO))),
         }
     }
 
@@ -223,7 +227,7 @@ impl Module {
         };
         // SAFETY: the argument is this ioctl's, `requests` has the stated length, and `scratch`
         // has the size that the ABI asks for.
-        unsafe { self.ioctl(abi::GPUDIO_IOCTL_SUBMIT, &mut raw) }?;
+        unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_SUBMIT }, _>(&mut raw) }?;
         Ok(raw.accepted as usize)
     }
 
@@ -248,7 +252,7 @@ impl Module {
             ..Default::default()
         };
         // SAFETY: the argument is this ioctl's, and `completions` has the stated capacity.
-        match unsafe { self.ioctl(abi::GPUDIO_IOCTL_REAP, &mut raw) } {
+        match unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_REAP }, _>(&mut raw) } {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(0),
             other => other?,
         }
@@ -260,14 +264,10 @@ impl Module {
 
     /// # Safety
     ///
-    /// `T` must be the argument of `command`, and each pointer in it valid as the ABI describes.
-    unsafe fn ioctl<T>(&self, command: u32, argument: &mut T) -> io::Result<()> {
-        let argument = std::ptr::from_mut(argument);
+    /// `T` must be the argument type of `COMMAND`. Each pointer in it must be valid as the ABI says.
+    unsafe fn ioctl<const COMMAND: Opcode, T>(&self, argument: &mut T) -> io::Result<()> {
         // SAFETY: the caller vouches for the argument.
-        match unsafe { libc::ioctl(self.node.as_raw_fd(), command as libc::Ioctl, argument) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        Ok(unsafe { ioctl(&self.node, Updater::<COMMAND, T>::new(argument)) }?)
     }
 }
 
@@ -312,6 +312,9 @@ impl Drop for Region {
         };
         // It fails only if the region is gone already.
         // SAFETY: the argument is this ioctl's, and holds no pointer.
-        let _ = unsafe { self.module.ioctl(abi::GPUDIO_IOCTL_DEREGISTER, &mut raw) };
+        let _ = unsafe {
+            self.module
+                .ioctl::<{ abi::GPUDIO_IOCTL_DEREGISTER }, _>(&mut raw)
+        };
     }
 }

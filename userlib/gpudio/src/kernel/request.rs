@@ -49,6 +49,7 @@ impl Io<'_> {
 /// How an [`Io`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub struct Outcome {
     /// Bytes moved by DMA, from the start of the request.
     pub bytes: u64,
@@ -56,8 +57,16 @@ pub struct Outcome {
     pub stop: Stop,
 }
 
+impl Outcome {
+    /// The outcome of a request that moved `bytes` and then stopped for this reason.
+    pub const fn new(bytes: u64, stop: Stop) -> Outcome {
+        Outcome { bytes, stop }
+    }
+}
+
 /// What lies after the bytes that a request moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stop {
     /// The end of the request.
     Done,
@@ -81,6 +90,7 @@ pub enum Stop {
 
 /// The end of a submitted request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Completion {
     /// The number that was submitted with the request.
     pub cookie: u64,
@@ -104,10 +114,7 @@ impl From<&abi::gpudio_completion> for Completion {
         };
         Self {
             cookie: raw.cookie,
-            outcome: Outcome {
-                bytes: raw.bytes,
-                stop,
-            },
+            outcome: Outcome::new(raw.bytes, stop),
         }
     }
 }

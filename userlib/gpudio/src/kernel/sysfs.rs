@@ -13,6 +13,7 @@ pub const ROOT: &str = "/sys/kernel/gpudio";
 
 /// A GPU and a volume that root has enabled, or marked as failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Pair {
     /// The GPU.
     pub gpu: PciAddress,
@@ -35,6 +36,7 @@ pub struct Pair {
 
 /// Counts of verdicts since the module was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct VerdictCounts {
     /// How often a pair was enabled.
     pub granted: u64,
@@ -44,6 +46,7 @@ pub struct VerdictCounts {
 
 /// Counts of the requests in one direction since the module was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Traffic {
     /// Requests that reached the disk.
     pub ops: u64,
@@ -57,6 +60,7 @@ pub struct Traffic {
 
 /// Counts of requests, for one GPU or for all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Counters {
     /// File to GPU.
     pub read: Traffic,
@@ -68,6 +72,7 @@ pub struct Counters {
 
 /// A GPU that has been enabled or tried.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Gpu {
     /// Its address.
     pub address: PciAddress,
@@ -85,6 +90,7 @@ pub struct Gpu {
 
 /// A cap that root can change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Limit {
     /// Registrations of one user.
     Regions,
@@ -138,8 +144,7 @@ pub fn abi_version() -> io::Result<u64> {
 
 /// The loaded module's release, unless it is too old to show one.
 pub fn version() -> Option<String> {
-    let text = fs::read_to_string("/sys/module/gpudio/version").ok()?;
-    Some(text.trim().to_owned())
+    gpudio_host::sysfs::text(Path::new("/sys/module/gpudio/version"))
 }
 
 /// Enables a pair, or replaces its verdict.
@@ -228,7 +233,7 @@ fn flag_words(flags: &mut PairFlags) -> [(&'static str, &mut bool); 6] {
 
 fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
     let mut words = line.split_whitespace();
-    let (major, minor) = words.next()?.split_once(':')?;
+    let volume = DeviceNumber::parse(words.next()?)?;
     let state = words.next()?;
     let mut flags = PairFlags::default();
     for (word, on) in flag_words(&mut flags) {
@@ -238,10 +243,7 @@ fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
     Some(Pair {
         gpu,
         name,
-        volume: DeviceNumber {
-            major: major.parse().ok()?,
-            minor: minor.parse().ok()?,
-        },
+        volume,
         flags,
         enabled: state == "enabled",
         lapsed: state == "lapsed",

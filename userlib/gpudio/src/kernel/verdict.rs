@@ -1,14 +1,13 @@
 //! The module's answer about one file and one GPU.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-use super::{PciAddress, Refusal, abi};
+use super::{DeviceNumber, PciAddress, Refusal, abi};
 use crate::Direction;
 
 /// Whether a file can go peer to peer with a GPU, and on what terms.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Verdict {
     /// Whether it can be read so. A cause that enabling would not cure comes first.
     pub read: Result<(), Refusal>,
@@ -75,6 +74,7 @@ impl Verdict {
 /// How a pair is enabled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct PairFlags {
     /// Data was moved and compared; otherwise root only vouched for the pair.
     pub proved: bool,
@@ -90,33 +90,9 @@ pub struct PairFlags {
     pub nvmeof: bool,
 }
 
-/// A block device's number, written `259:0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct DeviceNumber {
-    /// The driver's number.
-    pub major: u32,
-    /// The device's number within the driver.
-    pub minor: u32,
-}
-
-impl DeviceNumber {
-    /// Splits an `st_dev` or `st_rdev`.
-    pub fn from_raw(dev: u64) -> Self {
-        Self {
-            major: libc::major(dev),
-            minor: libc::minor(dev),
-        }
-    }
-}
-
-impl fmt::Display for DeviceNumber {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.major, self.minor)
-    }
-}
-
 /// One block device of a volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Device {
     /// Its name in `/sys/class/block`.
     pub name: String,
@@ -135,6 +111,7 @@ pub struct Device {
 /// What a block device does with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum DeviceKind {
     /// An NVMe namespace, or one path to it, over PCIe.
     Nvme,

@@ -14,7 +14,7 @@ use super::SettingsError;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
-pub(super) const BOM: char = '\u{feff}';
+const NOT_UTF8: &str = "the file is not UTF-8, nor UTF-16 with a byte order mark: save it as UTF-8";
 
 /// The bytes of a settings file, or `None` if there is no such file.
 pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
@@ -45,21 +45,22 @@ pub(super) fn unreadable(path: &Path, error: &io::Error) -> SettingsError {
 pub(super) struct Document<'a> {
     pub path: &'a Path,
     text: String,
+    /// Whether some bytes could not be decoded, and stand in `text` as U+FFFD.
+    is_malformed: bool,
     line_starts: Vec<usize>,
 }
 
 impl<'a> Document<'a> {
     pub fn new(path: &'a Path, bytes: &[u8]) -> Self {
-        let text = decode(bytes)
-            .trim_start_matches(BOM)
-            .trim_end_matches(['\0', '\u{1a}'])
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
+        let (text, is_malformed) = gpudio_host::text::decode(bytes);
+        // A crash can leave zeros at the end of a file, and DOS editors put a Ctrl-Z there.
+        let text = text.trim_end_matches(['\0', '\u{1a}']).to_owned();
         let breaks = text.match_indices('\n').map(|(at, _)| at + 1);
         let line_starts = [0].into_iter().chain(breaks).collect();
         Document {
             path,
             text,
+            is_malformed,
             line_starts,
         }
     }
@@ -71,6 +72,15 @@ impl<'a> Document<'a> {
 
     pub fn error(&self, position: usize, cause: impl std::fmt::Display) -> SettingsError {
         SettingsError::in_file(self.path, Some(self.line(position)), cause)
+    }
+
+    /// Fails if this part of the text has bytes that could not be decoded. Left unchecked, a
+    /// damaged name on the deny list would match nothing.
+    pub fn check_encoding(&self, part: &str) -> Result<(), &'static str> {
+        if self.is_malformed && part.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(NOT_UTF8);
+        }
+        Ok(())
     }
 
     /// The outermost object, or `None` for a file with nothing but comments.
@@ -106,20 +116,10 @@ impl<'a> Document<'a> {
         let position = error.range().start;
         let rest = self.text.get(position..).unwrap_or_default();
         let near: String = rest.chars().take_while(|&c| c != '\n').take(30).collect();
+        // UTF-16 without a byte order mark decodes as text that is full of zeros.
+        if near.contains('\0') || self.check_encoding(&near).is_err() {
+            return self.error(position, NOT_UTF8);
+        }
         self.error(position, format!("not JSON: {} at {near:?}", error.kind()))
-    }
-}
-
-/// UTF-8, UTF-16 as Windows saves it, or else Latin-1.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.chunks_exact(2).map(|b| unit([b[0], b[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec())
-            .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
     }
 }

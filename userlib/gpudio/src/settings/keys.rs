@@ -1,8 +1,7 @@
 //! The one table of all settings.
 
 use super::value::{Kind, Value};
-use super::{MIB, MIN_PINNED, Prefer, Settings};
-use crate::logging::Level;
+use super::{Level, MIB, MIN_PINNED, Prefer, Settings};
 
 const ANY: u64 = u64::MAX;
 /// Sizes in KiB must fit the 32-bit fields of cuFile's driver properties.

@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use gpudio_host::is_secure_execution;
 use jsonc_parser::ast::{Object, Value as Json};
 use jsonc_parser::common::Ranged;
 
@@ -104,9 +105,7 @@ pub fn file_path() -> PathBuf {
 
 /// A variable that is not empty. A set-uid program has none: its caller must not pick its files.
 pub fn variable(name: &str) -> Option<OsString> {
-    // SAFETY: getauxval has no preconditions.
-    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    std::env::var_os(name).filter(|value| !privileged && !value.is_empty())
+    std::env::var_os(name).filter(|value| !is_secure_execution() && !value.is_empty())
 }
 
 /// A warning, if `name` is nearly that of one of our variables.
@@ -221,7 +220,7 @@ impl Loaded {
                 (_, Json::NullKeyword(_)) => {}
                 (Some(key), json) => {
                     let origin = document.error(position, "").origin;
-                    self.give(key, value_of(key, json), origin)?;
+                    self.give(key, value_of(document, key, json), origin)?;
                 }
                 (None, Json::Object(mounts)) if name == "gpudio.mounts" => {
                     self.read_mounts(document, mounts)?;
@@ -243,6 +242,9 @@ impl Loaded {
     fn read_mounts(&mut self, document: &Document, mounts: &Object) -> Result<(), SettingsError> {
         for mount in &mounts.properties {
             let path = Path::new(mount.name.as_str());
+            document
+                .check_encoding(mount.name.as_str())
+                .map_err(|why| document.error(mount.start(), format!("gpudio.mounts: {why}")))?;
             let (true, Json::Object(fields)) = (path.is_absolute(), &mount.value) else {
                 let cause = "gpudio.mounts: expected an absolute path with a section, in { and }";
                 return Err(document.error(mount.start(), cause));
@@ -259,7 +261,7 @@ impl Loaded {
                     continue;
                 };
                 if field.value.as_null_keyword().is_none() {
-                    let value = value_of(key, &field.value)
+                    let value = value_of(document, key, &field.value)
                         .map_err(|why| document.error(field.start(), format!("{name}: {why}")))?;
                     tune(&mut tuning, key, Some(value.number()));
                 }
@@ -394,15 +396,17 @@ fn is_ignored(name: &str) -> bool {
     })
 }
 
-fn value_of(key: &Key, json: &Json) -> Result<Value, String> {
+fn value_of(document: &Document, key: &Key, json: &Json) -> Result<Value, String> {
     let nested = || format!("expected {}, found a section or a list", key.kind);
-    match json {
+    let value = match json {
         Json::Array(list) => {
             let items: Option<Vec<_>> = list.elements.iter().map(text_of).collect();
             key.kind.parse_list(items.ok_or_else(nested)?.into_iter())
         }
         _ => key.kind.parse(text_of(json).ok_or_else(nested)?),
-    }
+    }?;
+    document.check_encoding(&value.to_string())?;
+    Ok(value)
 }
 
 fn text_of<'a>(json: &'a Json) -> Option<&'a str> {

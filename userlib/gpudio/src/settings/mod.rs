@@ -5,6 +5,7 @@
 mod document;
 mod keys;
 mod load;
+mod log;
 mod save;
 #[cfg(test)]
 mod tests;
@@ -16,12 +17,12 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::Route;
-use crate::logging::LogSettings;
 
 pub use keys::{IGNORED_KEYS, KEYS, Key, NEWEST_CUFILE};
 pub use load::{Entry, Loaded, Origin, file_path, variable};
+pub use log::{Level, LogSettings};
 pub use save::save_tuning;
-pub use value::{Kind, Value, parse_size};
+pub use value::{Kind, Value};
 
 const MIB: u64 = 1 << 20;
 
@@ -31,6 +32,7 @@ pub const MIN_PINNED: u64 = 4 * MIB;
 /// What the planner saves when routes differ in both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Prefer {
     /// Time.
     #[default]
@@ -41,6 +43,7 @@ pub enum Prefer {
 
 /// Storage that an administrator has ruled out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct DenyList {
     /// Mount points.
     pub mounts: Vec<String>,
@@ -54,6 +57,7 @@ pub struct DenyList {
 
 /// Values that replace the general ones for the files of one mount.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct MountTuning {
     /// The mount point.
     pub path: PathBuf,
@@ -71,6 +75,7 @@ pub struct MountTuning {
 
 /// Everything that steers the engine. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Settings {
     /// The route to force, or `None` to let the planner choose.
     pub route: Option<Route>,

@@ -5,8 +5,7 @@ use std::path::Path;
 use gpudio_host::replace::Target;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 
-use super::document::{self, BOM};
-use super::{Loaded, MountTuning, SettingsError, Value};
+use super::{Loaded, MountTuning, SettingsError, Value, document};
 
 /// Adds or replaces the tuning of one mount in the settings file at `path`, which may be missing.
 ///
@@ -41,7 +40,8 @@ fn edit(old: &[u8], tuning: &MountTuning) -> Result<String, String> {
         .path
         .to_str()
         .ok_or("the mount's path is not UTF-8")?;
-    let body = old.trim_start_matches(BOM);
+    // The parser refuses a byte order mark, so it is cut off here and put back below.
+    let body = old.trim_start_matches('\u{feff}');
     let root = CstRootNode::parse(body, &Default::default()).map_err(|error| error.to_string())?;
 
     let mounts = section(&section(&root.object_value_or_set(), "gpudio"), "mounts");

@@ -81,14 +81,44 @@ fn saved_forms_equal_the_clean_one() {
     ];
     let utf16 =
         |unit: fn(u16) -> [u8; 2]| -> Vec<u8> { texts[1].encode_utf16().flat_map(unit).collect() };
-    let latin1 = CLEAN.chars().map(|c| c as u8).collect();
-    let encoded = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1];
+    let latin1_comment = [b"// f\xfcr das Labor\n", CLEAN.as_bytes()].concat();
+    let encoded = [
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        latin1_comment,
+    ];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
         let loaded = load(&bytes, &[]).unwrap();
         let text = String::from_utf8_lossy(&bytes);
         assert_eq!(loaded.settings, expected, "{text}");
         assert_eq!(loaded.warnings, [], "{text}");
     }
+}
+
+#[test]
+fn a_name_in_an_unmarked_encoding_is_refused_with_the_fix() {
+    let latin1 = |text: &str| -> Vec<u8> { text.chars().map(|c| c as u8).collect() };
+    let utf16 = |unit: fn(u16) -> [u8; 2]| CLEAN.encode_utf16().flat_map(unit).collect();
+    for (bytes, place) in [
+        (latin1(CLEAN), ":6: denylist.mounts: "),
+        (
+            latin1(r#"{"gpudio": {"mounts": {"/é": {}}}}"#),
+            ":1: gpudio.mounts: ",
+        ),
+        (latin1("{\n\u{a0}}"), ":2: "),
+        (utf16(u16::to_le_bytes), ":1: "),
+        (utf16(u16::to_be_bytes), ":1: "),
+    ] {
+        let message = load(bytes, &[]).unwrap_err().to_string();
+        assert!(
+            message.contains(&format!("{place}the file is not UTF-8")),
+            "{message}"
+        );
+        assert!(message.ends_with("save it as UTF-8"), "{message}");
+    }
+    // A key that is never read does no harm, nor does a U+FFFD that the file really holds.
+    load(latin1(r#"{"fs": {"lustre": {"mount": "/é"}}}"#), &[]).unwrap();
+    load(CLEAN.replace('é', "\u{fffd}"), &[]).unwrap();
 }
 
 #[test]
@@ -178,28 +208,15 @@ fn slabs_only_lower_the_caps() {
 }
 
 #[test]
-fn sizes_are_exact_or_refused() {
-    for (text, size) in [
-        ("4096", 4096),
-        ("4k", 4096),
-        ("1.5 GiB", 3 << 29),
-        ("2MB", 2 << 20),
-    ] {
-        assert_eq!(parse_size(text), Some(size));
+fn a_size_may_have_a_unit_and_a_count_may_not() {
+    let (size, count) = (Kind::Size(0, u64::MAX), Kind::Count(0, u64::MAX));
+    assert_eq!(size.parse("1.5 GiB"), Ok(Value::Size(3 << 29)));
+    assert_eq!(count.parse("1.6e1"), Ok(Value::Count(16)));
+    for text in ["16.000", "1,5M", "99999999999T"] {
+        assert!(size.parse(text).is_err(), "{text}");
     }
-    for text in [
-        "",
-        "M",
-        "-1",
-        "0.3K",
-        "1,5M",
-        "16.000",
-        "1 parsec",
-        "inf",
-        "99999999999T",
-        "1é",
-    ] {
-        assert_eq!(parse_size(text), None, "{text}");
+    for text in ["4k", "4B", "1.5", "16.000"] {
+        assert!(count.parse(text).is_err(), "{text}");
     }
 }
 

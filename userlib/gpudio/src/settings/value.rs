@@ -189,37 +189,11 @@ fn parse_flag(word: &str) -> Option<bool> {
     }
 }
 
-/// Also reads `16.0` and `1.6e1`, which is how some JSON writers spell whole numbers.
+fn parse_size(word: &str) -> Option<u64> {
+    gpudio_host::size::parse(word)?.try_into().ok()
+}
+
+/// A count is written like a size without a unit.
 fn parse_count(word: &str) -> Option<u64> {
-    word.parse().ok().or_else(|| whole(word, 1))
-}
-
-fn whole(number: &str, unit: u64) -> Option<u64> {
-    const EXACT_LIMIT: f64 = (1u64 << 53) as f64;
-    // "16.000" is sixteen to some people and sixteen thousand to others.
-    if number.ends_with(".000") {
-        return None;
-    }
-    let product = number.parse::<f64>().ok()? * unit as f64;
-    (product.fract() == 0.0 && (0.0..EXACT_LIMIT).contains(&product)).then_some(product as u64)
-}
-
-/// Reads a number of bytes. `K`, `KB` and `KiB` all mean 1024, and so on up to `T`.
-pub fn parse_size(text: &str) -> Option<u64> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = text.trim()[number.len()..].to_ascii_uppercase();
-    let shift = match unit.as_str() {
-        "" | "B" => 0,
-        _ => {
-            let (_, shift) = UNITS.iter().find(|(name, _)| {
-                let rest = unit.strip_prefix(&name[..1]);
-                matches!(rest, Some("" | "B" | "I" | "IB"))
-            })?;
-            *shift
-        }
-    };
-    match number.trim_end().parse::<u64>() {
-        Ok(count) => count.checked_mul(1 << shift),
-        Err(_) => whole(number.trim_end(), 1 << shift),
-    }
+    parse_size(word).filter(|_| !word.ends_with(char::is_alphabetic))
 }

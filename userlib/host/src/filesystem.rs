@@ -1,0 +1,128 @@
+//! The table of file systems: how to recognise each, and what may be assumed about it.
+
+use linux_raw_sys::general as linux;
+use serde::Serialize;
+
+use Filesystem::*;
+
+/// The kind of file system that holds a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Filesystem {
+    /// There is no file system: the file is a block device.
+    Block,
+    /// `statfs` reports ext2 and ext3 as this one too.
+    Ext4,
+    Xfs,
+    Btrfs,
+    F2fs,
+    /// This stands for ramfs and hugetlbfs too.
+    Tmpfs,
+    Overlayfs,
+    Fuse,
+    Nfs,
+    Lustre,
+    BeeGfs,
+    Gpfs,
+    Weka,
+    Other,
+}
+
+/// Each file system with its magic number in `statfs`, and its types in the mount table.
+const TABLE: &[(Filesystem, u32, &[&str])] = &[
+    (Ext4, linux::EXT4_SUPER_MAGIC, &["ext4"]),
+    (Xfs, linux::XFS_SUPER_MAGIC, &["xfs"]),
+    (Btrfs, linux::BTRFS_SUPER_MAGIC, &["btrfs"]),
+    (F2fs, linux::F2FS_SUPER_MAGIC, &["f2fs"]),
+    (Tmpfs, linux::TMPFS_MAGIC, &["tmpfs"]),
+    (Tmpfs, linux::RAMFS_MAGIC, &["ramfs", "rootfs"]),
+    (Tmpfs, linux::HUGETLBFS_MAGIC, &["hugetlbfs"]),
+    (Overlayfs, linux::OVERLAYFS_SUPER_MAGIC, &["overlay"]),
+    (
+        Fuse,
+        linux::FUSE_SUPER_MAGIC,
+        &["fuse", "fuseblk", "virtiofs"],
+    ),
+    (Nfs, linux::NFS_SUPER_MAGIC, &["nfs", "nfs4"]),
+    (Lustre, 0x0bd0_0bd0, &["lustre"]),
+    (BeeGfs, 0x1983_0326, &["beegfs"]),
+    (Gpfs, 0x4750_4653, &["gpfs"]),
+    (Weka, 0x1803_1977, &["wekafs"]),
+];
+
+impl Filesystem {
+    /// The file system with this `f_type` in `statfs`.
+    pub fn from_magic(magic: u32) -> Filesystem {
+        let row = TABLE.iter().find(|(_, own, _)| *own == magic);
+        row.map_or(Other, |row| row.0)
+    }
+
+    /// The file system with this type in the mount table. A subtype, as in `fuse.sshfs`, is ignored.
+    pub fn from_name(name: &str) -> Filesystem {
+        let (name, _subtype) = name.split_once('.').unwrap_or((name, ""));
+        let row = TABLE.iter().find(|(_, _, names)| names.contains(&name));
+        row.map_or(Other, |row| row.0)
+    }
+
+    /// Whether only this kernel changes the data, so that its page cache and sizes can be trusted.
+    /// A block device does not count: its cache is not that of a file system mounted on it.
+    pub fn is_local(self) -> bool {
+        matches!(self, Ext4 | Xfs | Btrfs | F2fs | Tmpfs | Overlayfs)
+    }
+
+    /// Whether all writes pass through this kernel. Then a file's size is current, and writing a
+    /// cached page back cannot undo another machine's write.
+    pub fn is_coherent(self) -> bool {
+        self.is_local() || self == Block
+    }
+
+    /// Whether `O_DIRECT` can read a single block of the size that `statfs` reports.
+    pub fn has_disk_blocks(self) -> bool {
+        matches!(self, Ext4 | Xfs | Btrfs | F2fs)
+    }
+
+    /// Whether gpudio.ko moves this file system's data peer to peer, given suitable drives. The
+    /// module has the last word on each file.
+    pub fn goes_direct(self) -> bool {
+        matches!(self, Block | Ext4 | Xfs)
+    }
+
+    /// The product's name, if this file system goes peer to peer only with NVIDIA's nvidia-fs.
+    pub fn nvidia_fs_product(self) -> Option<&'static str> {
+        match self {
+            Lustre => Some("Lustre"),
+            BeeGfs => Some("BeeGFS"),
+            Gpfs => Some("GPFS"),
+            Weka => Some("Weka"),
+            Nfs => Some("NFS"),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_magic_number_and_a_mount_type_name_the_same_file_system() {
+        for (magic, name, expected) in [
+            (0xef53, "ext4", Ext4),
+            (0x5846_5342, "xfs", Xfs),
+            (0x9123_683e, "btrfs", Btrfs),
+            (0xf2f5_2010, "f2fs", F2fs),
+            (0x0102_1994, "tmpfs", Tmpfs),
+            (0x8584_58f6, "ramfs", Tmpfs),
+            (0x9584_58f6, "hugetlbfs", Tmpfs),
+            (0x794c_7630, "overlay", Overlayfs),
+            (0x6573_5546, "fuse.lustre", Fuse),
+            (0x6969, "nfs4", Nfs),
+            (0x2fc1_2fc1, "zfs", Other),
+        ] {
+            assert_eq!(Filesystem::from_magic(magic), expected, "{name}");
+            assert_eq!(Filesystem::from_name(name), expected, "{name}");
+        }
+    }
+}
