@@ -241,7 +241,7 @@ fn truncating_waits_for_reads_in_flight_and_ends_later_ones() {
             }
         });
         while !writer.is_finished() {
-            let Outcome { bytes, stop } = rig.transfer(Read, &file, 0, &buffer, 64 * KIB);
+            let Outcome { bytes, stop, .. } = rig.transfer(Read, &file, 0, &buffer, 64 * KIB);
             assert!(
                 !matches!(stop, Stop::Failed(_) | Stop::Refused(_)),
                 "{stop:?}"
@@ -304,7 +304,8 @@ fn a_disk_error_fails_its_request_alone() {
                 outcomes[1],
                 Outcome {
                     bytes: 0,
-                    stop: Stop::Failed(_)
+                    stop: Stop::Failed(_),
+                    ..
                 }
             ),
             "{outcomes:?}"

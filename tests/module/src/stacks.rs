@@ -32,10 +32,8 @@ fn only_what_root_has_enabled_is_served() {
     rig.enable(&node, "failed");
     rig.check_refused(Read, &file, Refusal::ProofFailed);
 
-    let flags = PairFlags {
-        proved: true,
-        ..PairFlags::default()
-    };
+    let mut flags = PairFlags::default();
+    flags.proved = true;
     sysfs::enable(rig.gpu.address, number(&node), flags, None).unwrap();
     rig.check_write(&file, 0, 64 * KIB);
     let pairs = sysfs::pairs().unwrap();

@@ -51,6 +51,8 @@ mod sys;
 pub use buffer::{Buffer, Placement, Registered};
 pub use engine::Engine;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use file::filesystem_obstacle;
 pub use file::{File, FileFacts, Filesystem};
 pub use plan::Piece;
 pub use reason::Reason;

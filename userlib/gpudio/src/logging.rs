@@ -12,76 +12,12 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde::Serialize;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
+use crate::settings::LogSettings;
 use crate::sys;
-
-/// How much to log; each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Level {
-    /// Calls that failed.
-    #[default]
-    Error,
-    /// Settings that were passed over, and the like.
-    Warn,
-    /// Opens, closes and fallbacks.
-    Info,
-    /// Handles and buffers.
-    Debug,
-    /// Every request.
-    Trace,
-}
-
-impl Level {
-    pub(crate) const NAMES: &[&str] = &[
-        "ERROR", "NOTICE", "WARN", "WARNING", "INFO", "DEBUG", "TRACE",
-    ];
-
-    pub(crate) fn named(name: &str) -> Level {
-        match name {
-            "WARN" | "WARNING" => Level::Warn,
-            "INFO" => Level::Info,
-            "DEBUG" => Level::Debug,
-            "TRACE" => Level::Trace,
-            _ => Level::Error,
-        }
-    }
-
-    fn filter(self) -> LevelFilter {
-        match self {
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
-            Level::Debug => LevelFilter::DEBUG,
-            Level::Trace => LevelFilter::TRACE,
-        }
-    }
-}
-
-/// Where and how much to log.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct LogSettings {
-    /// How much.
-    pub level: Level,
-    /// The log file.
-    pub file: Option<PathBuf>,
-    /// The folder for a log file named after the process.
-    pub dir: Option<PathBuf>,
-}
-
-impl LogSettings {
-    /// This process's log file, if it has one.
-    pub fn path(&self) -> Option<PathBuf> {
-        let in_dir = |dir: &PathBuf| dir.join(format!("cufile_{}.log", std::process::id()));
-        let asked_for = || (self.level > Level::Error).then(|| "cufile.log".into());
-        let path = self.file.clone().or(self.dir.as_ref().map(in_dir));
-        path.or_else(asked_for)
-    }
-}
 
 #[derive(PartialEq)]
 struct Log {

@@ -180,7 +180,7 @@ pub fn io<'a>(
 }
 
 pub fn outcome(bytes: u64, stop: Stop) -> Outcome {
-    Outcome { bytes, stop }
+    Outcome::new(bytes, stop)
 }
 
 pub fn done(bytes: u64) -> Outcome {

@@ -64,15 +64,7 @@ impl Gpu {
 
     /// The size of its largest PCI BAR, through which peers reach its memory, if sysfs says.
     pub fn bar_size(&self) -> Option<u64> {
-        let path = format!("/sys/bus/pci/devices/{}/resource", self.pci_address?);
-        let resources = std::fs::read_to_string(path).ok()?;
-        let sizes = resources.lines().take(6).filter_map(|line| {
-            let number = |field: &str| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok();
-            let mut fields = line.split_whitespace().map(number);
-            let (start, end) = (fields.next()??, fields.next()??);
-            (end > start).then(|| (end - start).saturating_add(1))
-        });
-        sizes.max()
+        gpudio_host::PciDevice::at(self.pci_address?).largest_bar()
     }
 
     /// Its CUDA ordinal.

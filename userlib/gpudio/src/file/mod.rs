@@ -20,8 +20,9 @@ use crate::stats::{Counters, Snapshot, Transfer};
 use crate::{Direction, Engine, Error, Reason, Result, sys};
 
 pub(crate) use descriptor::{Access, Descriptor, FileId, MIN_BLOCK};
-pub use filesystem::Filesystem;
+pub use filesystem::filesystem_obstacle;
 pub(crate) use gate::Gates;
+pub use gpudio_host::Filesystem;
 pub(crate) use private_table::PrivateTable;
 
 /// What was learnt about a file when it was registered.
@@ -194,7 +195,7 @@ impl OpenFile {
     /// Why it never goes peer to peer, whatever the GPU.
     pub(crate) fn obstacle(&self) -> Option<Reason> {
         let denied = self.facts.denied.then_some(Reason::Denied);
-        denied.or(self.facts.filesystem.obstacle())
+        denied.or(filesystem_obstacle(self.facts.filesystem))
     }
 }
 

@@ -1,10 +1,8 @@
 //! CPU affinity and NUMA nodes.
 
 use std::cell::Cell;
-use std::fs::read_to_string;
-use std::path::Path;
 
-use crate::kernel::PciAddress;
+use gpudio_host::{PciAddress, PciDevice, numa};
 
 /// A NUMA node, with those of its CPUs that the process may use.
 #[derive(Clone, Copy)]
@@ -20,21 +18,6 @@ pub(crate) fn current() -> usize {
     usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0)
 }
 
-/// Expands a list such as `0-3,8`.
-fn listed(list: &str) -> impl Iterator<Item = usize> {
-    let ranges = list.trim().split(',').filter_map(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(
-            first.parse().ok()?
-                ..=last
-                    .parse::<usize>()
-                    .ok()?
-                    .min(libc::CPU_SETSIZE as usize - 1),
-        )
-    });
-    ranges.flatten()
-}
-
 thread_local! {
     static PLACED_ON: Cell<Option<Node>> = const { Cell::new(None) };
 }
@@ -42,17 +25,20 @@ thread_local! {
 impl Node {
     /// `None` on a machine with one node, or if the process may use none of the node's CPUs.
     pub(crate) fn of_device(device: PciAddress) -> Option<Node> {
-        if !Path::new("/sys/devices/system/node/node1").exists() {
+        if !numa::has_several_nodes() {
             return None;
         }
-        let read = |name| read_to_string(format!("/sys/bus/pci/devices/{device}/{name}")).ok();
-        let id = read("numa_node")?.trim().parse().ok()?;
-        let local = read("local_cpulist")?;
+        let device = PciDevice::at(device);
+        let (id, mut local) = (device.numa_node()?, device.local_cpus()?);
+        local.retain(|&cpu| cpu < libc::CPU_SETSIZE as usize);
         // SAFETY: an all-zero set is valid, the pointer is to a local, and each CPU is in range.
         unsafe {
             let (mut allowed, mut cpus) = (std::mem::zeroed(), std::mem::zeroed());
             libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut allowed);
-            for cpu in listed(&local).filter(|&cpu| libc::CPU_ISSET(cpu, &allowed)) {
+            for cpu in local
+                .into_iter()
+                .filter(|&cpu| libc::CPU_ISSET(cpu, &allowed))
+            {
                 libc::CPU_SET(cpu, &mut cpus);
             }
             (libc::CPU_COUNT(&cpus) > 0).then_some(Node { id, cpus, allowed })
@@ -70,17 +56,5 @@ impl Node {
         PLACED_ON.set(node.copied());
         // SAFETY: the pointer is to a local. A failure only costs speed.
         unsafe { libc::sched_setaffinity(0, size_of::<libc::cpu_set_t>(), &cpus) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn cpu_lists_expand_and_odd_ones_are_empty() {
-        let cpus = |list| super::listed(list).collect::<Vec<_>>();
-        assert_eq!(cpus("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
-        for odd in ["", "\n", "x-y", "-1", "99999"] {
-            assert_eq!(cpus(odd), [0usize; 0], "{odd:?}");
-        }
     }
 }
