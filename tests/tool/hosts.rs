@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 const GIB: u64 = 1 << 30;
-/// The kernel has no Rust, and the module needs none.
+/// The options that the module needs. `CONFIG_RUST` is not among them.
 const FULL_CONFIG: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_ZONE_DEVICE=y\n\
     CONFIG_PCI_P2PDMA=y\nCONFIG_DMA_SHARED_BUFFER=y";
 const OPEN_DRIVER: &str =
@@ -19,6 +19,7 @@ pub enum Acs {
     Unreadable,
 }
 
+/// A fake root folder, for `--sysroot`.
 pub struct Tree {
     root: tempfile::TempDir,
     mounts: String,
@@ -82,7 +83,7 @@ impl Tree {
         }
     }
 
-    /// Buses from 0x80 up belong to the second socket.
+    /// Adds a PCI device. Buses from 0x80 up belong to the second socket.
     fn device(&self, parent: &str, address: &str, [class, vendor, device]: [&str; 3]) -> String {
         let path = format!("{parent}/0000:{address}");
         let node = if address < "80" { "0" } else { "1" };
@@ -145,7 +146,7 @@ impl Tree {
         path
     }
 
-    /// A controller with one namespace. Returns the paths of the PCI device and the block device.
+    /// Adds a controller with one namespace. Returns the paths of the PCI and block devices.
     fn nvme(
         &mut self,
         parent: &str,
@@ -196,7 +197,7 @@ impl Tree {
         )
     }
 
-    /// `source` is the path of a block device in sysfs, or else anything.
+    /// Adds a mount. `source` is the path of a block device in sysfs, or else any name.
     fn mount(&mut self, point: &str, kind: &str, source: &str, options: &str) {
         let id = self.mounts.lines().count() + 30;
         let (number, source) = match fs::read_to_string(self.path().join(source).join("dev")) {

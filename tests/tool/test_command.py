@@ -129,7 +129,7 @@ def test_bench_writes_and_verifies_by_each_way(tmp_path, way):
     expected = MIB if way in (0, 5, 6, 7) else 0
     assert sum(routes(write["stats"], "write").values()) == expected
     assert sum(routes(read["stats"], "read").values()) == expected
-    # Plain system calls must find the same pattern, and each way a byte that is wrong.
+    # Plain system calls must find the same pattern, and each transfer type must find a wrong byte.
     gpudio("bench", *flags, "-x", 1)
     with open(tmp_path / "file", "r+b") as file:
         file.seek(700_001)

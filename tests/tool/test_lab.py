@@ -20,7 +20,7 @@ DISKS = {
 def test_verdicts(topology):
     options = ["--no-build", "--no-enable", "--gpus=1", f"--topology={topology}"]
     options += [f"--env=TOOL_ALL={ALL}", *[f"--disk={disk}" for disk in DISKS[topology]]]
-    # In this order: the last test of the second file unloads the module.
+    # The order matters, because the last test of the second file unloads the module.
     files = [f"tests/tool/guest/test_{name}.py" for name in ("recovery", "verdicts")]
     command = ["python3", "-m", "pytest", "-q", "-rfE", *files]
     subprocess.run([BUILD.parent / "scripts/vm", *options, "--", *command], check=True)

@@ -32,7 +32,7 @@ def toy(tmp_path):
 
 def run(*line, **variables):
     search = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    # Without the variables of the make and the pytest that run this test.
+    # Leave out the variables of the make and the pytest that run this test.
     done = subprocess.run(line, env={"PATH": search, **variables}, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
 

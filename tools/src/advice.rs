@@ -1,4 +1,4 @@
-//! The fix for a reason, made to fit this host.
+//! Adapts the library's general fix for a [`Reason`] to this host, and to the user's path.
 
 use std::path::Path;
 
@@ -7,25 +7,26 @@ use gpudio::kernel::Refusal;
 
 use crate::host::block::Block;
 use crate::host::machine::{KERNEL_FIX, Machine};
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::shown;
 use crate::repair;
 
-/// The library's fix, unless it asks for a module that this kernel cannot run.
+/// The library's fix for a reason. If that is to load a module which this kernel cannot run, the
+/// fix is to change the kernel instead.
 pub fn fix(reason: Reason) -> String {
-    let obstacle = || Machine::read(&Node::live()).module_obstacle();
+    let obstacle = || Machine::read(&SysPath::live()).module_obstacle();
     match (reason == Reason::ModuleNotLoaded).then(obstacle).flatten() {
         Some(obstacle) => format!("{KERNEL_FIX}; this one {obstacle}"),
         None => reason.fix().into(),
     }
 }
 
-/// The same, with the user's path in its command.
+/// Like [`fix`], with the user's path in place of `PATH` in the command.
 pub fn fix_for(reason: Reason, path: &Path) -> String {
     fix(reason).replace(" PATH`", &format!(" {}`", shown(path).quoted()))
 }
 
-/// The same, for the volume that holds `path`.
+/// Like [`fix_for`], with the flags and the repairs that the volume under `path` needs.
 pub fn fix_on(reason: Reason, path: &Path, volume: Option<&Block>) -> String {
     let fitted = volume.and_then(|volume| match reason {
         Reason::Module(Refusal::NotEnabled | Refusal::VerdictLapsed) => {
@@ -37,7 +38,7 @@ pub fn fix_on(reason: Reason, path: &Path, volume: Option<&Block>) -> String {
     fitted.unwrap_or_else(|| fix_for(reason, path))
 }
 
-/// The command that enables a volume, with the flags that it calls for.
+/// The command that enables a volume, with the opt-in flags that the volume needs.
 pub fn enable_command(volume: Option<&Block>, path: &Path) -> String {
     let flag = |is_needed: fn(&Block) -> bool, flag| volume.is_some_and(is_needed).then_some(flag);
     let flags = [

@@ -1,4 +1,8 @@
 //! A buffer in any kind of memory, registered with the engine for as long as it lives.
+//!
+//! The buffer owns its memory, which lets it wrap the library's raw requests in a safe call.
+
+#![allow(unsafe_code)]
 
 use std::ops::{DerefMut, Range};
 
@@ -49,6 +53,10 @@ impl Buffer {
 
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
     }
 
     /// The bytes of a buffer in host memory.
@@ -107,7 +115,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(engine) = &self.registered_with {
-            // It fails only for an address that is not registered.
+            // Deregistering fails only for an address that is not registered.
             let _ = engine.deregister(self.address);
         }
     }

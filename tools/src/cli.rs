@@ -53,12 +53,13 @@ enum Command {
 /// Parses the command line, or exits with clap's message.
 pub fn parse<P: Parser>() -> P {
     P::try_parse().unwrap_or_else(|error| {
-        // clap quotes a wrong argument as it is, and a glob can put anyone's file name there.
+        // clap prints a wrong argument unescaped, and a glob can put anyone's file name there. So
+        // parse the escaped arguments, to get the same error in a form that is safe to print.
         let escaped = std::env::args_os().map(|word| shown(word).to_string());
         if let Err(error) = P::try_parse_from(escaped) {
             error.exit();
         }
-        // Only the escaping made the argument valid.
+        // The escaped arguments happen to be valid, so escape the first error's text instead.
         for line in error.to_string().lines() {
             output::eprint(&(printable(line) + "\n"));
         }

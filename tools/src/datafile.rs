@@ -17,7 +17,8 @@ use crate::pattern::Pattern;
 /// An alignment that suits `O_DIRECT` on every common disk.
 pub const BLOCK: u64 = 4096;
 
-/// One file, open through the page cache and, where the file system allows, past it.
+/// One file with two descriptors: a buffered one and, where the file system allows, one with
+/// `O_DIRECT`.
 pub struct DataFile {
     pub name: Shown,
     pub plain: File,
@@ -47,7 +48,8 @@ pub fn evict(file: &File) -> io::Result<()> {
     let is_written = rustix::fs::fcntl_getfl(file)?.intersects(OFlags::WRONLY | OFlags::RDWR);
     match rustix::fs::fdatasync(file) {
         Err(Errno::INVAL) => {}
-        // To a writer, the same error says that the file system has failed and turned read-only.
+        // A read-only file system has nothing to sync. But if the file is open for writing, this
+        // error means that the file system has failed and turned read-only.
         Err(Errno::ROFS) if !is_written => {}
         other => other?,
     }
@@ -63,7 +65,7 @@ impl DataFile {
         })
     }
 
-    /// An empty file in `folder` that has lost its name, so that not even a kill leaves it behind.
+    /// Creates an empty file in `folder` and unlinks it, so that not even a kill leaves it behind.
     pub fn scratch(folder: &Path) -> Result<DataFile> {
         let named = (tempfile::Builder::new()
             .prefix(".gpudio-")
@@ -75,7 +77,8 @@ impl DataFile {
         })
     }
 
-    /// A scratch file of `size` bytes of a pattern, on the disk. It takes at most half of the space.
+    /// Creates a scratch file, writes `size` bytes of `pattern` and syncs it. Fails if that would
+    /// take more than half of the free space.
     pub fn filled_scratch(folder: &Path, size: u64, pattern: Pattern) -> Result<DataFile> {
         let (file, free) = (DataFile::scratch(folder)?, free_space(folder));
         ensure!(
@@ -99,7 +102,7 @@ impl DataFile {
         Ok(file)
     }
 
-    /// The descriptor that goes past the page cache, if there is one.
+    /// The `O_DIRECT` descriptor, or the buffered one if there is none.
     pub fn uncached(&self) -> &File {
         self.direct.as_ref().unwrap_or(&self.plain)
     }
@@ -112,7 +115,8 @@ impl DataFile {
     }
 }
 
-/// The bytes that a plain user may still write in a folder; no limit if it does not say.
+/// The bytes that an unprivileged user may still write in a folder, or `u64::MAX` if the file
+/// system does not say.
 pub fn free_space(folder: &Path) -> u64 {
     let known = rustix::fs::statvfs(folder)
         .ok()

@@ -22,7 +22,7 @@ impl Status {
     pub const USAGE: Status = Status(2);
     pub const FAILED: Status = Status(3);
 
-    /// `DONE` when what was checked holds, else `NO`.
+    /// Returns `DONE` if what was checked holds, and `NO` otherwise.
     pub fn holds(holds: bool) -> Status {
         if holds { Status::DONE } else { Status::NO }
     }
@@ -30,13 +30,13 @@ impl Status {
     /// The status that an error ends the process with.
     pub fn of(error: &anyhow::Error) -> Status {
         error
-            .downcast_ref::<Stop>()
-            .map_or(Status::FAILED, |stop| stop.status)
+            .downcast_ref::<StatusError>()
+            .map_or(Status::FAILED, |error| error.status)
     }
 
     /// An error that ends the process with this status.
     pub fn because(self, message: impl fmt::Display) -> anyhow::Error {
-        anyhow::Error::new(Stop {
+        anyhow::Error::new(StatusError {
             status: self,
             message: message.to_string(),
         })
@@ -49,16 +49,17 @@ impl From<Status> for ExitCode {
     }
 }
 
+/// An error that carries its own exit status.
 #[derive(Debug)]
-struct Stop {
+struct StatusError {
     status: Status,
     message: String,
 }
 
-impl fmt::Display for Stop {
+impl fmt::Display for StatusError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Stop {}
+impl std::error::Error for StatusError {}

@@ -7,7 +7,7 @@ use gpudio::kernel::PciAddress;
 use crate::exit::Status;
 use crate::output::{listed, printable};
 
-/// Every GPU; at least one.
+/// Every GPU. Fails if there is none.
 pub fn all() -> Result<Vec<Gpu>> {
     let gpus = Gpu::all().context("no GPU can be used (`gpudio check` says more)")?;
     ensure!(
@@ -45,14 +45,15 @@ pub fn model(gpu: &Gpu) -> String {
     gpu.name().map_or("unknown model".into(), |n| printable(&n))
 }
 
-/// `GPU0 (NVIDIA H100, 0000:3b:00.0)`.
+/// A GPU's name in reports, such as `GPU0 (NVIDIA H100, 0000:3b:00.0)`.
 pub fn title(gpu: &Gpu) -> String {
     let address = gpu.pci_address().map(|address| address.to_string());
     let facts = listed([model(gpu)].into_iter().chain(address));
     format!("GPU{} ({facts})", gpu.ordinal())
 }
 
-/// The PCI address and the model of each GPU, in CUDA's order; none without a working driver.
+/// The PCI address and the model of each GPU, in CUDA's order. The list is empty without a working
+/// driver.
 pub fn addresses_and_models() -> Vec<(String, String)> {
     let describe = |gpu: &Gpu| {
         (

@@ -1,6 +1,6 @@
 //! Test data in which every byte depends on its place in the file, so that misplaced data shows.
 
-/// A pattern. Two different seeds share no block.
+/// A pattern, given by its seed. Patterns with different seeds have no block in common.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern(pub u64);
 
@@ -39,7 +39,7 @@ impl Pattern {
 
 /// The index of the first byte that differs between two slices of one length.
 pub fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {
-    // The comparison of whole slices is the fast one.
+    // Comparing whole slices is much faster, so search only once they are known to differ.
     (a != b).then(|| a.iter().zip(b).take_while(|(a, b)| a == b).count())
 }
 

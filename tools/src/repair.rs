@@ -8,21 +8,21 @@ use gpudio_host::Mount;
 use crate::advice::enable_command;
 use crate::host::block::{Block, Kind, Member, volume_number};
 use crate::host::mounts;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::{listed, shown};
 use crate::proof::slots_suffice;
 
-/// A volume that is, or still lists, a drive which has left the bus.
+/// What is wrong with a volume that has lost a drive from the bus, and how to repair it.
 pub struct Damage {
     pub cause: String,
     pub fix: String,
 }
 
 impl Damage {
-    /// Of the volume that holds `path`, or the block device that it is. It opens no file, since
-    /// the file system may have shut down.
+    /// The damage, if any, to the volume that holds `path`, or to the block device that `path` is.
+    /// This opens no file, since the file system may have shut down.
     pub fn at(path: &Path) -> Option<Damage> {
-        let root = Node::live();
+        let root = SysPath::live();
         match path.metadata() {
             Ok(node) if node.file_type().is_block_device() => {
                 Damage::of(&Block::numbered(&root, volume_number(&node))?, None, path)
@@ -31,7 +31,8 @@ impl Damage {
         }
     }
 
-    pub fn under(root: &Node, mount: &Mount) -> Option<Damage> {
+    /// The damage, if any, to the volume under a mount.
+    pub fn under(root: &SysPath, mount: &Mount) -> Option<Damage> {
         if mounts::has_lost_its_device(root, mount) {
             return Some(Damage {
                 cause: format!("{} has left the bus", shown(&mount.source)),
@@ -69,7 +70,8 @@ impl Damage {
     }
 }
 
-/// Parity RAID and LVM's own RAID, which no repair makes provable.
+/// Whether a layer is parity RAID or LVM's own RAID. Those cannot go peer to peer even when whole,
+/// so no repair is suggested.
 fn has_other_redundancy(block: &Block) -> bool {
     match &block.kind {
         Kind::Md { level } => matches!(level.as_str(), "raid4" | "raid5" | "raid6"),
@@ -93,7 +95,8 @@ fn has_all_data(block: &Block) -> bool {
     }
 }
 
-/// The commands that take what is lost out of the mirrors of a volume that has all its data.
+/// The commands that remove the lost members from the mirrors of a volume that still has all its
+/// data.
 fn removals(block: &Block) -> Vec<String> {
     let remove = |member: &str| {
         let array = &block.name;
@@ -110,8 +113,8 @@ fn removals(block: &Block) -> Vec<String> {
     commands
 }
 
-/// The way back for a volume that lacks data. A drive that returns is a new device, so every layer
-/// above it must be taken down and put together again.
+/// The steps that restore a volume which lacks data. A drive that returns is a new device, so every
+/// layer above it must be taken down and put together again.
 fn reconnect(volume: Option<&Block>, mount: Option<&Mount>, path: &Path) -> String {
     let point = mount.map(|mount| shown(&mount.point).quoted());
     let mut down = Vec::from_iter(point.iter().map(|point| format!("`sudo umount {point}`")));
@@ -145,7 +148,8 @@ fn reconnect(volume: Option<&Block>, mount: Option<&Mount>, path: &Path) -> Stri
     )
 }
 
-/// How to allow writes to an array that has a member which no proof can write to.
+/// The steps that allow peer-to-peer writes to an array whose members are not all in sync. A proof
+/// cannot write to a spare, failed or rebuilding member.
 pub fn idle_member_fix(volume: &Block, path: &Path) -> Option<String> {
     let step = |(array, member, role): (&Block, &Block, Member)| {
         let (array, member) = (&array.name, &member.name);

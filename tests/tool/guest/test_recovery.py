@@ -14,7 +14,7 @@ from hotplug import GPU, pull, rescan, until
 from stacks import Stacks, run
 from test_verdicts import ALL_STACKS, LOSES_DMA, NVME, assert_route, enable, only_on
 
-LOOK = 0.1
+POLL = 0.1
 
 
 def slow(test):
@@ -32,12 +32,12 @@ def stacks():
 
 
 class Watcher:
-    """`gpudio watch`, until the stacks that were built before it are taken down."""
+    """Runs `gpudio watch`, and stops it before the volumes built earlier are taken down."""
 
     def __init__(self, stacks, **variables):
         self.log = stacks.folder() / "log"
         with open(self.log, "w") as log:
-            line = [GPUDIO, "watch", f"--interval={LOOK}"]
+            line = [GPUDIO, "watch", f"--interval={POLL}"]
             process = subprocess.Popen(line, stdout=log, stderr=log, env=environment(**variables))
         self.proc = Path("/proc", str(process.pid))
         stacks.callback(lambda: print(self.log.read_text()))
@@ -55,14 +55,14 @@ class Watcher:
         until(lambda: self.log.read_text().count(text) >= times, f"{text!r} in the log")
 
     def assert_idle(self):
-        """Over ten looks it starts no process, and it holds neither CUDA nor the module."""
+        """Over ten polls, the watcher starts no process and holds neither CUDA nor the module."""
         self.wait()
 
         def faults_of_children():
             return (self.proc / "stat").read_text().split()[10]
 
         before = faults_of_children()
-        time.sleep(10 * LOOK)
+        time.sleep(10 * POLL)
         assert (self.children(), faults_of_children()) == ([], before)
         assert "libcuda" not in (self.proc / "maps").read_text()
         assert len(list((self.proc / "fd").iterdir())) <= 4
@@ -72,7 +72,7 @@ def verdicts():
     """The words of each verdict after the device's number, by the volume's name."""
     found = {}
     for file in Path("/sys/kernel/gpudio/gpus").glob("*/volumes/*"):
-        # The watcher may be replacing it.
+        # The watcher may be replacing this verdict.
         with suppress(OSError):
             found[file.name] = " ".join(file.read_text().split()[1:])
     return found
@@ -246,7 +246,7 @@ def test_a_drive_that_returns_is_a_new_drive_under_any_name(stacks):
     (disk,) = stacks.disks("a")
     folder = in_fstab(stacks.ext4(disk))
     run("umount", folder)
-    # An earlier test may have left the drive another name than it gets when nothing holds it.
+    # An earlier test may have left the drive under another name than its usual one.
     pull(disk)
     rescan()
     run("mount", folder)

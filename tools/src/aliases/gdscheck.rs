@@ -1,4 +1,4 @@
-//! The command as `gdscheck`.
+//! What the program does when it is called as `gdscheck`.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Result<Status> {
         let host = Host::live();
         let check = Check::of(&host, &[])?;
         if check.verdict != Verdict::Direct {
-            output::aside("gpudio: `gpudio check` says what stands in the way, and the fix\n");
+            output::note("gpudio: `gpudio check` says what stands in the way, and the fix\n");
         }
         if args.drivers {
             platform::storage_drivers(&mut page, &host);

@@ -1,6 +1,6 @@
 //! The report of `gdscheck -p`: gpudio's facts, in the lines that scripts search NVIDIA's for.
 //!
-//! It names no mount, since any user can give one a name that passes for such a line.
+//! The report names no mount, since any user can give a mount a name that looks like such a line.
 
 use std::env::consts::ARCH;
 
@@ -80,7 +80,7 @@ pub fn storage_drivers(page: &mut Page, host: &Host) {
 }
 
 pub fn report(page: &mut Page, host: &Host, check: &Check) {
-    // `check` has found the same error, and it ends the report.
+    // If the settings are broken, `check` holds that error too, and it is printed at the end.
     let loaded = Settings::load().ok();
     if let Some(loaded) = &loaded {
         versions(page, loaded);
@@ -132,7 +132,7 @@ fn storage(page: &mut Page, check: &Check) {
         };
         page.line(format_args!(" {name:<19}: {state}"));
     }
-    // These describe NVIDIA's user-space RDMA library, which gpudio never loads.
+    // These lines describe NVIDIA's user-space RDMA library, which gpudio never loads.
     page.line(" --Mellanox PeerDirect : Disabled");
     page.line(" --rdma library        : Not Loaded (libcufile_rdma.so)");
     page.line(" --rdma devices        : Not configured");
@@ -142,7 +142,8 @@ fn storage(page: &mut Page, check: &Check) {
 fn configuration(page: &mut Page, loaded: &Loaded, uses_p2pdma: bool) {
     section(page, "CUFILE CONFIGURATION");
     let settings = &loaded.settings;
-    // Scripts take these for what the library does, so they are not the values of NVIDIA's keys.
+    // Scripts take these lines for what the library does. So they show what is in effect, and not
+    // the stored values of NVIDIA's keys.
     for (name, in_effect) in [
         ("properties.use_pci_p2pdma", uses_p2pdma),
         ("properties.use_compat_mode", settings.allow_compat_mode),

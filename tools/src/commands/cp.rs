@@ -53,20 +53,21 @@ struct Copied {
     gpu: String,
     bytes: u64,
     verified: bool,
-    routes: Vec<Leg>,
+    routes: Vec<RouteTotal>,
     stats: Snapshot,
 }
 
+/// What one route carried in one direction.
 #[derive(Serialize)]
-struct Leg {
+struct RouteTotal {
     direction: Direction,
     route: Route,
     bytes: u64,
-    /// `None` for a route that only ever had the smaller part of a request.
+    /// The speed, or `None` if the route never carried the largest part of a request.
     bytes_per_second: Option<f64>,
 }
 
-/// The bytes and seconds of the requests that each route had the most of.
+/// The bytes and seconds of all requests, each counted for the route that carried most of it.
 type Times = BTreeMap<(Direction, Route), (u64, f64)>;
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
@@ -104,7 +105,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         }
         anyhow::Ok(transfer.bytes)
     };
-    // The size is only a guide: files of /proc state none.
+    // Copy until a read falls short, not up to `len`: files in /proc state a size of 0.
     loop {
         let read = timed(&from, Direction::Read, done..done + step, &args.source)?;
         timed(&to, Direction::Write, done..done + read, dest)?;
@@ -114,7 +115,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             break;
         }
     }
-    // The first close takes any error that the file system has held back, so it must be ours.
+    // The first `close` receives any error that the file system has held back. So flush here,
+    // before the library closes its own descriptor.
     let flushed = flush(draft.file()).and_then(|()| datafile::evict(draft.file()));
     drop((bar, from, to));
     flushed.with_context(|| format!("cannot write {}", shown(dest)))?;
@@ -131,7 +133,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         .with_context(|| format!("cannot create {}", shown(dest)))?;
 
     let stats = engine.stats();
-    let leg = |(direction, route, count): (_, _, gpudio::stats::Count)| Leg {
+    let total = |(direction, route, count): (_, _, gpudio::stats::Count)| RouteTotal {
         direction,
         route,
         bytes: count.bytes,
@@ -145,7 +147,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         gpu: gpu::title(&gpu),
         bytes: done,
         verified: true,
-        routes: routes::rows(&stats).map(leg).collect(),
+        routes: routes::rows(&stats).map(total).collect(),
         stats,
     })?;
     Ok(Status::DONE)
@@ -196,12 +198,12 @@ impl Report for Copied {
             self.source, self.gpu, self.dest
         ));
         let mut table = Table::new(["", "route", ">bytes", ">speed"]);
-        for leg in &self.routes {
-            let speed = leg.bytes_per_second.map_or("-".into(), units::speed);
+        for total in &self.routes {
+            let speed = total.bytes_per_second.map_or("-".into(), units::speed);
             table.row([
-                leg.direction.to_string(),
-                leg.route.to_string(),
-                units::size(leg.bytes),
+                total.direction.to_string(),
+                total.route.to_string(),
+                units::size(total.bytes),
                 speed,
             ]);
         }

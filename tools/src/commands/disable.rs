@@ -8,7 +8,7 @@ use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::kernel::{DeviceNumber, PciAddress};
 use serde::Serialize;
 
-use super::enable::orders::{self, Scope};
+use super::enable::overrides::{self, Scope};
 use super::enable::saved;
 use crate::exit::Status;
 use crate::gpu;
@@ -45,7 +45,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Disabled {
     disabled: Vec<Pair>,
-    /// Paths that were removed from the saved volumes.
+    /// The number of entries that were removed from the saved volumes.
     forgotten: usize,
 }
 
@@ -68,7 +68,7 @@ fn volume_of(path: &Path) -> Result<DeviceNumber> {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
-    // An address needs no CUDA, which may be what is broken.
+    // A GPU given by its address is used without CUDA, which may be what is broken.
     let address = |wanted: &String| match wanted.parse::<PciAddress>() {
         Ok(address) => Ok(address),
         Err(_) => Ok(gpu::find(wanted)?.pci_address().unwrap_or_default()),
@@ -77,15 +77,15 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     let path = args.path.as_ref().map(std::path::absolute).transpose()?;
     let volume = args.path.as_deref().map(volume_of).transpose();
     let number = volume.as_ref().ok().copied().flatten();
-    let mut scopes = path.map_or(vec![Scope::All], |path| orders::saved_at(&path, number));
+    let mut scopes = path.map_or(vec![Scope::All], |path| overrides::saved_at(&path, number));
     let is_saved = !scopes.is_empty();
     if !is_saved {
         scopes.extend(number.map(Scope::Device));
     }
     let is_root = rustix::process::geteuid().is_root();
     ensure!(is_root || !is_saved || !sysfs::is_loaded(), NEEDS_ROOT);
-    // First, so that the watcher does not enable again what is disabled below.
-    let noted = orders::give(&scopes, &gpus, true);
+    // Record the override first, so that the watcher does not enable again what is disabled below.
+    let recorded = overrides::record(&scopes, &gpus, true);
 
     let mut forgotten = 0;
     if args.save {
@@ -117,7 +117,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         disabled: pairs,
         forgotten,
     })?;
-    noted.context("`gpudio watch` may enable the volume again")?;
+    recorded.context("`gpudio watch` may enable the volume again")?;
     Ok(Status::DONE)
 }
 

@@ -68,7 +68,7 @@ pub struct Explained {
     /// Whether a read would find the range in the page cache.
     cached: bool,
     layers: Vec<Layer>,
-    /// The drives that have left the bus, as a clause.
+    /// A sentence that names the volume's drives which have left the bus.
     missing: Option<String>,
     gpus: Vec<GpuVerdict>,
 }
@@ -90,9 +90,9 @@ struct GpuVerdict {
     title: String,
     paths: Vec<DrivePath>,
     pieces: Vec<Piece>,
-    /// The route of most bytes; `None` if the settings forbid every route that is open.
+    /// The route that most bytes take, or `None` if the settings forbid every route that is open.
     route: Option<Route>,
-    /// Why that is not `direct`.
+    /// Why that route is not `direct`.
     reason: Option<Reason>,
     /// What keeps this file from going peer to peer, whatever the request.
     obstacle: Option<Reason>,
@@ -121,7 +121,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 pub fn explain(args: &Args) -> Result<Explained> {
     let damage = Damage::at(&args.file);
     plan(args, damage.as_ref()).map_err(|error| match damage {
-        // The file itself may be out of reach by now.
+        // A lost drive may be why the file cannot be opened, so name it in the error.
         Some(Damage { cause, fix }) => anyhow!("{error:#}; {cause}; fix: {fix}"),
         None => error,
     })
@@ -220,7 +220,7 @@ fn layers(
     let devices = ask().map(|verdict| verdict.devices).unwrap_or_default();
     let obstacle = |block: &Block| {
         let known = devices.iter().find(|device| device.name == block.name);
-        // Reach depends on the GPU, and is shown with each.
+        // Whether a drive is reachable depends on the GPU, so that is shown with each GPU.
         let refusal = known
             .and_then(|device| device.refusal)
             .filter(|r| *r != Refusal::Unreachable);

@@ -11,14 +11,14 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::exit::Status;
-use crate::host::driver::{Doubt, Driver};
+use crate::host::driver::{Driver, DriverWarning};
 use crate::host::has_nvidia_fs;
 use crate::host::machine::{KERNEL_FIX, Machine};
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::units::MIB;
 use crate::output::{Format, Page, Report, listed, printable, shown};
 
-/// fastsafetensors uses cuFile only if this exists. It never opens it.
+/// fastsafetensors uses cuFile only if this device node exists. It never opens the node.
 pub const NVIDIA_FS_NAME: &str = "/dev/nvidia-fs0";
 const NAME_TARGET: &str = "/dev/null";
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
@@ -75,11 +75,13 @@ pub fn load(args: &Args, format: Format) -> Result<Status> {
             lines.push("Loaded gpudio.ko. Next, prove a volume: `sudo gpudio enable PATH`".into());
         }
         Module::open()?;
-        if let Some(Doubt { cause, fix }) = Driver::read(&Node::live()).and_then(|it| it.doubt()) {
+        if let Some(DriverWarning { cause, fix }) =
+            Driver::read(&SysPath::live()).and_then(|it| it.warning())
+        {
             lines.push(format!("{cause}. Fix: {fix}"));
         }
     }
-    if has_nvidia_fs(&Node::live()) {
+    if has_nvidia_fs(&SysPath::live()) {
         if args.nvidia_fs_name {
             lines.push(format!(
                 "{NVIDIA_FS_NAME} is left to NVIDIA's module, which is loaded."
@@ -124,11 +126,11 @@ pub fn unload(format: Format) -> Result<Status> {
 
 /// The processes that have the module's node open, as the end of a sentence.
 fn holders() -> String {
-    let is_node = |fd: &Node| {
+    let is_node = |fd: &SysPath| {
         fs::read_link(fd.path()).is_ok_and(|target| target == Path::new(gpudio::kernel::NODE))
     };
-    let describe = |p: Node| format!("{} ({})", p.label("comm").unwrap_or_default(), p.name());
-    let processes = Node::live().list("proc").into_iter();
+    let describe = |p: SysPath| format!("{} ({})", p.label("comm").unwrap_or_default(), p.name());
+    let processes = SysPath::live().list("proc").into_iter();
     let holders = processes.filter(|process| process.list("fd").iter().any(is_node));
     match listed(holders.map(describe)) {
         none if none.is_empty() => ": try again when its I/O has ended".into(),
@@ -144,7 +146,7 @@ fn built_beside() -> Option<PathBuf> {
 }
 
 fn insert(module: Option<&Path>) -> Result<()> {
-    let machine = Machine::read(&Node::live());
+    let machine = Machine::read(&SysPath::live());
     let (errno, built_for) = match module {
         Some(path) => {
             let file = File::open(path).with_context(|| format!("cannot open {}", shown(path)))?;
@@ -177,7 +179,8 @@ fn insert(module: Option<&Path>) -> Result<()> {
     bail!("cannot load the module: {}", failure.explain())
 }
 
-/// Loads the installed module. The error is the kernel's, if it came to asking the kernel.
+/// Loads the installed module. The error holds the kernel's errno, or `None` if modprobe never got
+/// as far as asking the kernel.
 fn modprobe() -> Result<(), Option<Errno>> {
     let run = |program| {
         Command::new(program)
@@ -193,7 +196,7 @@ fn modprobe() -> Result<(), Option<Errno>> {
     let Some((_, cause)) = message.trim().rsplit_once("could not insert 'gpudio': ") else {
         return Err(None);
     };
-    // modprobe prints strerror's text, but has its own for ENOENT.
+    // Recover the errno from modprobe's message. That is strerror's text, except for ENOENT.
     let matches = |raw: &i32| {
         io::Error::from_raw_os_error(*raw)
             .to_string()
@@ -216,11 +219,11 @@ fn vermagic(file: &File) -> Option<String> {
 
 /// The kernel for which the module is installed: the running one, or else any other.
 fn installed_for(machine: &Machine) -> Option<String> {
-    let has_module = |kernel: &Node| {
+    let has_module = |kernel: &SysPath| {
         let list = kernel.text("modules.dep").unwrap_or_default();
         list.contains("/gpudio.ko")
     };
-    let kernels = Node::live().list("lib/modules").into_iter();
+    let kernels = SysPath::live().list("lib/modules").into_iter();
     let releases = kernels.filter(has_module).map(|kernel| kernel.name());
     releases.max_by_key(|release| Some(release) == machine.release.as_ref())
 }
@@ -228,7 +231,7 @@ fn installed_for(machine: &Machine) -> Option<String> {
 /// What is known after a load has failed.
 #[derive(Default)]
 struct Failure {
-    /// `None` when no module was found.
+    /// The kernel's error, or `None` if no module was found.
     errno: Option<Errno>,
     built_for: Option<String>,
     release: String,

@@ -8,7 +8,7 @@ use gpudio_host::{DeviceNumber, block};
 use serde::Serialize;
 
 use super::pci;
-use super::sysroot::Node;
+use super::sysroot::SysPath;
 
 pub const SECTOR: u64 = 512;
 /// Layers below this depth are not followed: a copied tree may hold a loop.
@@ -23,16 +23,16 @@ pub fn volume_number(metadata: &Metadata) -> DeviceNumber {
     })
 }
 
-/// One way to an NVMe namespace.
+/// An NVMe controller through which a namespace is reached. A multipath drive has several.
 #[derive(Clone, Debug, Serialize)]
 pub struct Controller {
     pub name: String,
-    /// `pcie`, `rdma`, `tcp`, `fc` or `loop`.
+    /// The NVMe transport: `pcie`, `rdma`, `tcp`, `fc` or `loop`.
     pub transport: String,
     pub pci_address: Option<String>,
     /// The block device, hidden on a multipath drive, that counts this controller's I/O.
     #[serde(skip)]
-    pub path: Node,
+    pub path: SysPath,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -42,7 +42,8 @@ pub enum Kind {
     Md {
         level: String,
     },
-    /// `purpose` is who made it, in lower case: `lvm`, `crypt`, `mpath`, or empty.
+    /// A device-mapper device. `purpose` is the prefix of its UUID in lower case, which tells who
+    /// made it: `lvm`, `crypt`, `mpath`, or nothing.
     Dm {
         dm_name: String,
         purpose: String,
@@ -55,6 +56,7 @@ pub enum Kind {
     },
 }
 
+/// A block device, with the whole tree of devices below it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Block {
     pub name: String,
@@ -64,17 +66,18 @@ pub struct Block {
     pub kind: Kind,
     /// The devices directly below.
     pub lower: Vec<Block>,
-    /// The names of the devices that it still lists below itself, though they have left the bus.
+    /// The names of the members that sysfs still lists below this device, though they have left the
+    /// bus.
     #[serde(skip)]
     pub missing: Vec<String>,
     #[serde(skip)]
-    pub node: Node,
+    pub node: SysPath,
 }
 
 /// What a member does for its md array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Member {
-    /// It holds the data of this slot.
+    /// The member holds the data of this slot of the array.
     InSync(usize),
     Rebuilding,
     Spare,
@@ -82,17 +85,17 @@ pub enum Member {
 }
 
 impl Block {
-    pub fn numbered(root: &Node, number: DeviceNumber) -> Option<Block> {
-        Block::read(&Node::at(number.folder(root.path())?), 0)
+    pub fn numbered(root: &SysPath, number: DeviceNumber) -> Option<Block> {
+        Block::read(&SysPath::at(number.folder(root.path())?), 0)
     }
 
-    pub fn named(root: &Node, name: &str) -> Option<Block> {
+    pub fn named(root: &SysPath, name: &str) -> Option<Block> {
         Block::read(&root.join("sys/class/block").join(name), 0)
     }
 
-    fn read(link: &Node, depth: usize) -> Option<Block> {
+    fn read(link: &SysPath, depth: usize) -> Option<Block> {
         let node = link.resolved().filter(|_| depth < MAX_DEPTH)?;
-        let links = block::lower(node.path()).into_iter().map(Node::at);
+        let links = block::lower(node.path()).into_iter().map(SysPath::at);
         let (below, missing): (Vec<_>, Vec<_>) = links.partition(|link| link.path().exists());
         let lower = below.iter().map(|link| Block::read(link, depth + 1));
         Some(Block {
@@ -101,12 +104,12 @@ impl Block {
             bytes: node.number::<u64>("size")?.saturating_mul(SECTOR),
             kind: Kind::of(&node),
             lower: lower.collect::<Option<_>>()?,
-            missing: missing.iter().map(Node::name).collect(),
+            missing: missing.iter().map(SysPath::name).collect(),
             node,
         })
     }
 
-    /// Opens the device for reading, past the page cache.
+    /// Opens the device's node for reading with `O_DIRECT`.
     pub fn open(&self) -> Result<File> {
         let path = format!("/dev/{}", self.name);
         let file = (File::options().read(true).custom_flags(libc::O_DIRECT))
@@ -139,7 +142,7 @@ impl Block {
         legs
     }
 
-    /// The role of a device directly below, if this is an md array.
+    /// The role of `member`, if this device is an md array and `member` lies directly below it.
     pub fn role_of(&self, member: &Block) -> Option<Member> {
         let node = self.node.join(format!("md/dev-{}", member.name));
         let state = node.text("state")?;
@@ -152,7 +155,7 @@ impl Block {
         })
     }
 
-    /// Each member that is not in sync, of any array at or below this device, after its array.
+    /// The md members at any depth that are not in sync, each as (array, member, role).
     pub fn idle_members(&self) -> Vec<(&Block, &Block, Member)> {
         let mut idle = Vec::new();
         for (_, array) in self.layers() {
@@ -181,7 +184,7 @@ impl Block {
         self.layers().iter().any(|(_, block)| block.is_mirror())
     }
 
-    /// Whether this one layer does.
+    /// Whether this device itself is an md raid1 or raid10 array.
     pub fn is_mirror(&self) -> bool {
         matches!(&self.kind, Kind::Md { level } if level == "raid1" || level == "raid10")
     }
@@ -221,7 +224,7 @@ impl Block {
 }
 
 impl Kind {
-    fn of(node: &Node) -> Kind {
+    fn of(node: &SysPath) -> Kind {
         let name = node.name();
         if node.has("partition") {
             Kind::Partition
@@ -233,7 +236,7 @@ impl Kind {
             let purpose = prefix.to_lowercase();
             Kind::Dm { dm_name, purpose }
         } else if name.starts_with("nvme") {
-            let paths = block::nvme_paths(node.path()).into_iter().map(Node::at);
+            let paths = block::nvme_paths(node.path()).into_iter().map(SysPath::at);
             let controllers = paths.filter_map(controller).collect();
             Kind::Nvme { controllers }
         } else {
@@ -249,7 +252,7 @@ impl Kind {
     }
 }
 
-fn controller(path: Node) -> Option<Controller> {
+fn controller(path: SysPath) -> Option<Controller> {
     let node = path.join("device").resolved()?;
     Some(Controller {
         name: node.name(),

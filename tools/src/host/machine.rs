@@ -5,7 +5,7 @@ use std::io::Read;
 
 use gpudio_host::numa;
 
-use super::sysroot::{Node, field};
+use super::sysroot::{SysPath, field};
 
 /// What to do about a [`Machine::module_obstacle`].
 pub const KERNEL_FIX: &str = if cfg!(target_arch = "x86_64") {
@@ -18,23 +18,26 @@ const RHEL_9_2: u32 = 284;
 
 #[derive(Debug, Default)]
 pub struct Machine {
-    /// As `uname -r` prints it.
+    /// The kernel's release, as `uname -r` prints it.
     pub release: Option<String>,
+    /// The text of the kernel's `.config`, if the kernel shows it.
     config: Option<String>,
     command_line: String,
     pub cpu: Option<String>,
-    /// The kernel trusts every host bridge of these processors with peer traffic.
+    /// Whether the CPUs are AMD Zen or later. The kernel trusts all their host bridges with peer
+    /// traffic.
     pub is_amd_zen: bool,
     pub is_virtual: bool,
     /// The socket of each NUMA node that has processors.
     pub sockets: BTreeMap<u32, u32>,
     pub has_iommu: bool,
-    /// The kernel loads only signed modules: Secure Boot's lockdown, or `module.sig_enforce`.
+    /// Whether the kernel loads only signed modules, under Secure Boot's lockdown or
+    /// `module.sig_enforce`.
     pub needs_signed_modules: bool,
 }
 
 impl Machine {
-    pub fn read(root: &Node) -> Machine {
+    pub fn read(root: &SysPath) -> Machine {
         let release = root.label("proc/sys/kernel/osrelease");
         let cpuinfo = root.text("proc/cpuinfo").unwrap_or_default();
         let cpu = |key| field(&cpuinfo, key).unwrap_or_default();
@@ -87,7 +90,8 @@ impl Machine {
         let has = |name| self.option(name) == Some(true);
         let mut needed = vec!["MODULES", "ZONE_DEVICE", "DMA_SHARED_BUFFER"];
         if has("CFI") || has("CFI_CLANG") {
-            // The portable build does not suit it, which leaves the one on the kernel's Rust crate.
+            // The module's portable build cannot be used with control-flow integrity. That leaves
+            // the build on the kernel's own Rust crate.
             needed.push("RUST");
         }
         needed.retain(|name| self.option(name) == Some(false));
@@ -109,7 +113,7 @@ impl Machine {
     }
 }
 
-fn read_config(root: &Node, release: &str) -> Option<String> {
+fn read_config(root: &SysPath, release: &str) -> Option<String> {
     let packed = || {
         let mut text = String::new();
         flate2::read::GzDecoder::new(root.bytes("proc/config.gz")?.as_slice())
@@ -124,8 +128,8 @@ fn read_config(root: &Node, release: &str) -> Option<String> {
         .filter(|text| text.contains("CONFIG_"))
 }
 
-fn read_sockets(root: &Node) -> BTreeMap<u32, u32> {
-    let socket = |node: &Node| {
+fn read_sockets(root: &SysPath) -> BTreeMap<u32, u32> {
+    let socket = |node: &SysPath| {
         let number = node.name().strip_prefix("node")?.parse().ok()?;
         let cpu = *numa::cpu_list(node.join("cpulist").path())?.first()?;
         let package = format!("sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id");

@@ -1,4 +1,8 @@
 //! A model of the host, read from sysfs and procfs without privilege.
+//!
+//! [`Host`] gathers the [`Machine`] (kernel and CPUs), NVIDIA's [`Driver`], the PCI [`Bus`] and the
+//! mounts. Under a mount lies a tree of [`block::Block`] devices, whose NVMe controllers are on
+//! that bus. [`pairing`] finds the PCIe path from such a controller to a GPU.
 
 pub mod block;
 pub mod driver;
@@ -20,7 +24,7 @@ use crate::output::shown;
 use driver::Driver;
 use machine::Machine;
 use pci::{Bus, Device, Role};
-use sysroot::Node;
+use sysroot::SysPath;
 
 /// The flag of the commands that can inspect a copy of another host.
 #[derive(clap::Args, Debug, Default)]
@@ -34,14 +38,15 @@ impl Source {
     pub fn read(&self) -> Result<Host> {
         match &self.sysroot {
             None => Ok(Host::live()),
-            Some(folder) if folder.is_dir() => Ok(Host::read(Node::at(folder))),
+            Some(folder) if folder.is_dir() => Ok(Host::read(SysPath::at(folder))),
             Some(other) => Err(Status::USAGE.because(format!("{} is not a folder", shown(other)))),
         }
     }
 }
 
 pub struct Host {
-    pub root: Node,
+    /// The folder that holds this host's `sys` and `proc`.
+    pub root: SysPath,
     pub machine: Machine,
     pub driver: Option<Driver>,
     pub pci: Bus,
@@ -53,7 +58,7 @@ pub struct Host {
 impl Host {
     /// This host, with the GPUs that CUDA offers if it is there.
     pub fn live() -> Host {
-        let mut host = Host::read(Node::live());
+        let mut host = Host::read(SysPath::live());
         for (address, model) in crate::gpu::addresses_and_models() {
             host.pci.mark_gpu(&address, &model);
             host.cuda_order.push(address);
@@ -61,7 +66,7 @@ impl Host {
         host
     }
 
-    fn read(root: Node) -> Host {
+    fn read(root: SysPath) -> Host {
         Host {
             machine: Machine::read(&root),
             driver: Driver::read(&root),
@@ -76,8 +81,8 @@ impl Host {
         self.pci.with_role(Role::Gpu)
     }
 
-    /// `GPU3`, numbered as CUDA does or, without CUDA, by address. A GPU that CUDA hides from this
-    /// process goes by its address.
+    /// A GPU's short name, such as `GPU3`. GPUs are numbered as CUDA does or, without CUDA, in the
+    /// order of their addresses. A GPU that CUDA hides from this process is named by its address.
     pub fn gpu_name(&self, gpu: &Device) -> String {
         let number = if self.cuda_order.is_empty() {
             self.gpus().position(|other| other.address == gpu.address)
@@ -89,6 +94,6 @@ impl Host {
 }
 
 /// Whether NVIDIA's own GPUDirect Storage module is loaded.
-pub fn has_nvidia_fs(root: &Node) -> bool {
+pub fn has_nvidia_fs(root: &SysPath) -> bool {
     root.has("sys/module/nvidia_fs") || root.has("proc/driver/nvidia-fs")
 }

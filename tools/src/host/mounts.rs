@@ -6,11 +6,11 @@ use gpudio_host::{Filesystem, Mount};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::block::Block;
-use super::sysroot::Node;
+use super::sysroot::SysPath;
 use crate::output::printable;
 
 /// Every mount, with a type that is safe to print: any user can choose a FUSE mount's subtype.
-pub fn all(root: &Node) -> Vec<Mount> {
+pub fn all(root: &SysPath) -> Vec<Mount> {
     let mut mounts = Mount::all(root.path());
     for mount in &mut mounts {
         mount.kind = printable(&mount.kind);
@@ -20,7 +20,7 @@ pub fn all(root: &Node) -> Vec<Mount> {
 
 /// The mount that holds an existing path.
 pub fn holding(path: &Path) -> Option<Mount> {
-    let mounts = all(&Node::live());
+    let mounts = all(&SysPath::live());
     let id = statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)
         .ok()
         .filter(|found| found.stx_mask & StatxFlags::MNT_ID.bits() != 0)
@@ -38,7 +38,7 @@ pub fn holding(path: &Path) -> Option<Mount> {
 }
 
 /// The block device under a mount's file system.
-pub fn volume(root: &Node, mount: &Mount) -> Option<Block> {
+pub fn volume(root: &SysPath, mount: &Mount) -> Option<Block> {
     if mount.device.major != 0 {
         // The source's name is not to be trusted: a new drive may have taken a removed one's name.
         return Block::numbered(root, mount.device);
@@ -50,7 +50,7 @@ pub fn volume(root: &Node, mount: &Mount) -> Option<Block> {
 }
 
 /// Whether the block device under a mount's file system has left the bus.
-pub fn has_lost_its_device(root: &Node, mount: &Mount) -> bool {
+pub fn has_lost_its_device(root: &SysPath, mount: &Mount) -> bool {
     // A container may show no block devices at all.
     mount.device.major != 0
         && mount.device.folder(root.path()).is_none()

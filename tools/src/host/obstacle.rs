@@ -1,7 +1,7 @@
 //! What keeps a layer of storage from going peer to peer, as far as sysfs can tell.
 //!
-//! The module's own verdict comes first wherever it can be had. This answers for hosts that have
-//! no module, and for mounts on which no file may be opened.
+//! Callers prefer the module's own verdict wherever they can get one. These functions predict it on
+//! hosts that have no module, and for mounts on which no file may be opened.
 
 use gpudio::Reason;
 use gpudio::kernel::Refusal;
@@ -14,6 +14,7 @@ use super::pairing::Path;
 use super::pci::Device;
 
 impl Host {
+    /// The obstacle in a mount's file system or its options, whatever lies below it.
     pub fn file_system_obstacle(&self, mount: &Mount) -> Option<Reason> {
         // The mount table leaves out options that are the file system's own defaults.
         let journals_data = || {
@@ -50,7 +51,8 @@ impl Host {
                 "raid4" | "raid5" | "raid6" => Some(Refusal::ParityRaid),
                 _ => Some(Refusal::DeviceNoP2p),
             },
-            // Only root can read the table, so a device of no known purpose gets the benefit of the doubt.
+            // Only root can read the device-mapper table, so a device of no known purpose is
+            // assumed to be linear or striped.
             Kind::Dm { purpose, .. } => {
                 let plain = matches!(purpose.as_str(), "" | "lvm") || purpose.starts_with("part");
                 (!plain).then_some(Refusal::MapperTarget)

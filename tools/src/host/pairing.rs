@@ -55,18 +55,20 @@ impl fmt::Display for Reach {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Path {
     pub reach: Reach,
-    /// Links between the two ends.
+    /// The number of PCIe links between the two devices.
     pub hops: usize,
     /// Ports of a shared switch whose ACS sends the traffic through the host bridge.
     pub redirecting_ports: Vec<String>,
-    /// The two share a switch, and its ACS settings could not be read.
+    /// The two devices share a switch, and its ACS settings could not be read.
     pub acs_unknown: bool,
-    /// The two share a switch, but the kernel lacks P2PDMA and so sends the traffic to the IOMMU.
+    /// The two devices share a switch, but the kernel lacks P2PDMA and so sends their traffic to
+    /// the IOMMU.
     #[serde(skip)]
     pub iommu_bypasses_switch: bool,
 }
 
 impl Host {
+    /// The path between a GPU and a drive or adapter.
     pub fn path(&self, gpu: &Device, peer: &Device) -> Path {
         let shared = (gpu.upstream.iter().zip(&peer.upstream))
             .take_while(|(a, b)| a == b)

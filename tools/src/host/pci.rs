@@ -6,13 +6,13 @@ use std::fmt;
 use gpudio_host::{PciAddress, PciDevice, sysfs};
 use serde::Serialize;
 
-use super::sysroot::{Node, field};
+use super::sysroot::{SysPath, field};
 use crate::output::printable;
 
 pub const NVIDIA: u16 = 0x10de;
 const AMD: u16 = 0x1002;
 
-/// What a device is to us.
+/// The part that a device plays in peer-to-peer I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -29,7 +29,7 @@ pub enum Role {
 pub enum Acs {
     Off,
     Redirects,
-    /// Only root can read the extended configuration space.
+    /// The setting could not be read, because only root sees the extended configuration space.
     Unknown,
 }
 
@@ -41,7 +41,7 @@ pub struct Link {
 }
 
 impl Link {
-    fn read(node: &Node, prefix: &str) -> Option<Link> {
+    fn read(node: &SysPath, prefix: &str) -> Option<Link> {
         let speed = node.text(&format!("{prefix}_link_speed"))?;
         Some(Link {
             gigatransfers: speed.split_whitespace().next()?.parse().ok()?,
@@ -82,8 +82,8 @@ pub struct Device {
 }
 
 impl Device {
-    fn read(root: &Node, pci: &PciDevice) -> Option<Device> {
-        let node = Node::at(pci.path()).resolved()?;
+    fn read(root: &SysPath, pci: &PciDevice) -> Option<Device> {
+        let node = SysPath::at(pci.path()).resolved()?;
         let address = node.name();
         let (bus, upstream) = ancestry(pci, &node)?;
         let (vendor, device) = pci.ids()?;
@@ -138,7 +138,7 @@ impl Device {
         self.model.clone().unwrap_or_else(id)
     }
 
-    /// `nvme0`, or failing that the address.
+    /// The kernel's name for the device, such as `nvme0`, or else its address.
     pub fn short_name(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.address)
     }
@@ -149,7 +149,7 @@ impl Device {
 pub struct Bus(BTreeMap<String, Device>);
 
 impl Bus {
-    pub fn read(root: &Node) -> Bus {
+    pub fn read(root: &SysPath) -> Bus {
         let devices = PciDevice::all(root.path()).filter_map(|pci| Device::read(root, &pci));
         Bus(devices.map(|d| (d.address.clone(), d)).collect())
     }
@@ -166,7 +166,7 @@ impl Bus {
         self.all().filter(move |device| device.role == role)
     }
 
-    /// Takes CUDA's word that a device is a GPU, whatever its class says.
+    /// Marks a device as a GPU because CUDA offers it, whatever its PCI class says.
     pub fn mark_gpu(&mut self, address: &str, model: &str) {
         if let Some(device) = self.0.get_mut(address) {
             device.role = Role::Gpu;
@@ -176,7 +176,7 @@ impl Bus {
 }
 
 /// The address of the nearest PCI device above a folder of `/sys/devices`.
-pub fn owner(node: &Node) -> Option<String> {
+pub fn owner(node: &SysPath) -> Option<String> {
     let node = node.resolved()?;
     let mut names = node.path().iter().rev();
     let address: PciAddress = names.find_map(|name| name.to_str()?.parse().ok())?;
@@ -184,12 +184,12 @@ pub fn owner(node: &Node) -> Option<String> {
 }
 
 /// The nearest root bus above the device in `folder`, and the bridges between the two.
-fn ancestry(pci: &PciDevice, folder: &Node) -> Option<(String, Vec<String>)> {
+fn ancestry(pci: &PciDevice, folder: &SysPath) -> Option<(String, Vec<String>)> {
     let address: PciAddress = folder.name().parse().ok()?;
     let mut bridges = pci.bridges();
     // Intel's VMD is a device with a root bus of its own below it, in another domain.
     bridges.retain(|bridge| bridge.domain == address.domain);
-    let bus = Node::at(folder.path().ancestors().nth(bridges.len() + 1)?);
+    let bus = SysPath::at(folder.path().ancestors().nth(bridges.len() + 1)?);
     let bridges = bridges.iter().map(PciAddress::to_string);
     Some((bus.name(), bridges.collect()))
 }
@@ -205,7 +205,7 @@ fn acs(config: &[u8]) -> Acs {
     }
     let word = |at: usize| Some(u32::from_le_bytes(config.get(at..at + 4)?.try_into().ok()?));
     let mut at = EXTENDED;
-    // The count bounds a list that loops.
+    // The bound on the iterations ends a capability list that loops.
     for _ in 0..config.len() / 4 {
         let Some(header) = word(at) else { break };
         if header & 0xffff == ACS_ID {
@@ -241,7 +241,7 @@ mod tests {
     #[test]
     fn a_drive_behind_vmd_hangs_from_that_root_bus() {
         let root = tempfile::tempdir().unwrap();
-        let (root, drive) = (Node::at(root.path()), "10000:e1:00.0");
+        let (root, drive) = (SysPath::at(root.path()), "10000:e1:00.0");
         let above = "sys/devices/pci0000:00/0000:00:0e.0/pci10000:e0/10000:e0:06.0";
         let (folder, links) = (
             root.join(above).join(drive),

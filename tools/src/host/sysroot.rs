@@ -11,16 +11,16 @@ use crate::output::printable;
 
 /// A folder or a file in the tree that is being inspected.
 #[derive(Clone, Debug)]
-pub struct Node(PathBuf);
+pub struct SysPath(PathBuf);
 
-impl Node {
+impl SysPath {
     /// The root of the running system.
-    pub fn live() -> Node {
-        Node::at("/")
+    pub fn live() -> SysPath {
+        SysPath::at("/")
     }
 
-    pub fn at(path: impl Into<PathBuf>) -> Node {
-        Node(path.into())
+    pub fn at(path: impl Into<PathBuf>) -> SysPath {
+        SysPath(path.into())
     }
 
     pub fn is_live_root(&self) -> bool {
@@ -31,16 +31,18 @@ impl Node {
         &self.0
     }
 
-    pub fn join(&self, path: impl AsRef<Path>) -> Node {
+    /// A path below this one. Even an absolute `path` stays inside the inspected tree.
+    pub fn join(&self, path: impl AsRef<Path>) -> SysPath {
         let path = path.as_ref();
-        Node(self.0.join(path.strip_prefix("/").unwrap_or(path)))
+        SysPath(self.0.join(path.strip_prefix("/").unwrap_or(path)))
     }
 
-    /// The same node with every link followed.
-    pub fn resolved(&self) -> Option<Node> {
-        fs::canonicalize(&self.0).ok().map(Node)
+    /// The same path with every link followed.
+    pub fn resolved(&self) -> Option<SysPath> {
+        fs::canonicalize(&self.0).ok().map(SysPath)
     }
 
+    /// The last component, escaped so that it is safe to print.
     pub fn name(&self) -> String {
         printable(&self.0.file_name().unwrap_or_default().to_string_lossy())
     }
@@ -62,7 +64,7 @@ impl Node {
         sysfs::text(&self.join(path).0)
     }
 
-    /// A one-line attribute that is safe to print.
+    /// The text of an attribute, escaped so that it is safe to print. An empty one gives `None`.
     pub fn label(&self, path: &str) -> Option<String> {
         let text = self.text(path)?;
         (!text.is_empty()).then(|| printable(&text))
@@ -73,9 +75,9 @@ impl Node {
     }
 
     /// A folder's entries, with `nvme2` before `nvme10`.
-    pub fn list(&self, path: &str) -> Vec<Node> {
+    pub fn list(&self, path: &str) -> Vec<SysPath> {
         let entries = sysfs::entries(&self.join(path).0);
-        entries.into_iter().map(Node).collect()
+        entries.into_iter().map(SysPath).collect()
     }
 }
 

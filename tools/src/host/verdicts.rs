@@ -1,23 +1,24 @@
-//! What the module makes of the pairs that it lists. Whatever says "enabled" takes the word from here.
+//! Which of the pairs that the module lists it really serves. Every command that calls a pair
+//! "enabled" asks here, so that they all agree.
 
 use gpudio::kernel::sysfs::Pair;
 use gpudio::kernel::{PciAddress, Refusal};
 use gpudio_host::PciDevice;
 
 use super::block::{Block, Kind};
-use super::sysroot::Node;
+use super::sysroot::SysPath;
 use crate::output::printable;
 
-pub fn gpu_node(gpu: PciAddress) -> Node {
-    Node::at(PciDevice::at(gpu).path())
+pub fn gpu_folder(gpu: PciAddress) -> SysPath {
+    SysPath::at(PciDevice::at(gpu).path())
 }
 
 /// Why the module moves no data for a pair, if it does not.
 pub fn refusal(pair: &Pair) -> Option<Refusal> {
-    let gpu = gpu_node(pair.gpu);
+    let gpu = gpu_folder(pair.gpu);
     let refusals = [
         (!gpu.path().exists(), Refusal::NoSuchGpu),
-        // The verdict outlasts the GPU's driver, but no memory can be registered without one.
+        // A verdict outlasts the GPU's driver, but no memory can be registered without a driver.
         (!gpu.has("driver"), Refusal::NoGpuDriver),
         (pair.lapsed, Refusal::VerdictLapsed),
         (pair.flags.failed, Refusal::ProofFailed),
@@ -27,8 +28,8 @@ pub fn refusal(pair: &Pair) -> Option<Refusal> {
     refusals.find_map(|(holds, refusal)| holds.then_some(refusal))
 }
 
-/// For each GPU, the pair that the module goes by: a partition's own or else its whole disk's, and
-/// a current one before a lapsed one.
+/// For each GPU, the pair that decides whether the module serves `volume`. A current verdict comes
+/// before a lapsed one, and then a partition's own before that of its whole disk.
 pub fn deciding<'a>(pairs: &'a [Pair], volume: &Block) -> Vec<&'a Pair> {
     let is_partition = matches!(volume.kind, Kind::Partition);
     let whole = volume.lower.first().filter(|_| is_partition);

@@ -1,7 +1,8 @@
 //! Keeps names from outside as text, for a terminal, for JSON and for a shell.
 //!
-//! Output passes a filter that takes colour codes out, and with them whatever follows a stray
-//! escape character. So every name must come through here first, in every format.
+//! All output passes a filter that strips colour codes. The filter would also swallow whatever
+//! follows a stray escape character in a name. So every name must be escaped here first, in every
+//! format.
 
 use std::fmt::{self, Display};
 use std::os::unix::ffi::OsStrExt;
@@ -32,12 +33,13 @@ fn replace_invisible(text: &str, escape: impl Fn(char) -> String) -> String {
     safe
 }
 
-/// Text from outside as one line that cannot drive a terminal. Applying it twice changes nothing.
+/// Escapes untrusted text into one line that cannot control a terminal. Applying it twice changes
+/// nothing.
 pub fn printable(text: &str) -> String {
     replace_invisible(text, |c| c.escape_default().to_string())
 }
 
-/// Compact JSON with the same meaning, in which all that is not visible is a `\u` escape.
+/// Rewrites compact JSON so that every invisible character is a `\u` escape. The meaning stays.
 pub(super) fn json(compact: &str) -> String {
     replace_invisible(compact, |c| {
         let mut units = [0; 2];
@@ -50,6 +52,7 @@ pub(super) fn json(compact: &str) -> String {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shown(PathBuf);
 
+/// Wraps a path so that it is safe to print.
 pub fn shown(path: impl AsRef<Path>) -> Shown {
     Shown(path.as_ref().to_owned())
 }
@@ -58,7 +61,7 @@ impl Shown {
     /// The path as one word of a shell command, which gives the program exactly these bytes.
     pub fn quoted(&self) -> String {
         let bytes = self.0.as_os_str().as_bytes();
-        // A leading dash would make it a flag.
+        // A path with a leading dash would be taken for a flag.
         let prefix = if bytes.starts_with(b"-") { "./" } else { "" };
         let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+:@".contains(byte);
         // Advice marks a command with backticks, so the command itself must hold none.

@@ -14,6 +14,7 @@ use anstream::AutoStream;
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 pub use escape::{Shown, printable, shown};
 
@@ -63,13 +64,14 @@ pub fn print(text: &str) -> Result<()> {
         .context("cannot write to standard output")
 }
 
-/// Writes to standard error. There is nowhere to report a failure of that.
+/// Writes to standard error. A failure is ignored, since there is nowhere to report it.
 pub fn eprint(text: &str) {
     let _ = anstream::stderr().write_all(text.as_bytes());
 }
 
-/// Writes a remark on standard error, unless a script has merged that into the lines that it parses.
-pub fn aside(text: &str) {
+/// Writes a note on standard error, unless that is the same pipe or file as standard output. A
+/// script that parses gdsio's or gdscheck's lines after `2>&1` must not get it.
+pub fn note(text: &str) {
     let identity = |stream| rustix::fs::fstat(stream).map(|file| (file.st_dev, file.st_ino));
     let (out, err) = (io::stdout(), io::stderr());
     if err.is_terminal() || identity(out.as_fd()) != identity(err.as_fd()) {
@@ -82,7 +84,7 @@ pub fn warn(message: impl Display) {
     eprint(&format!("gpudio: {} {message}\n", caution("warning:")));
 }
 
-/// Lines of text under construction.
+/// The text of a report, built line by line.
 #[derive(Default)]
 pub struct Page(String);
 
@@ -96,7 +98,7 @@ impl Page {
         self.0.push('\n');
     }
 
-    /// An empty line, unless the page starts here or has one already.
+    /// Adds an empty line, unless the page is empty or already ends with one.
     pub fn gap(&mut self) {
         if !self.0.is_empty() && !self.0.ends_with("\n\n") {
             self.0.push('\n');
@@ -108,7 +110,7 @@ impl Page {
         self.line(strong(text));
     }
 
-    /// Prose after `lead`, wrapped and indented to where `lead` ends.
+    /// Adds `lead` and then `text`, wrapped with a hanging indent as wide as `lead`.
     pub fn hanging(&mut self, lead: &str, text: &str) {
         let indent = width(lead);
         let mut line = lead.to_owned();
@@ -138,10 +140,10 @@ impl Page {
     }
 }
 
-/// The columns that text takes, colour codes aside.
+/// The terminal columns that text takes. Colour codes take none, and East Asian characters two.
 fn width(text: &str) -> usize {
     anstream::adapter::strip_str(text)
-        .map(|part| part.chars().count())
+        .map(UnicodeWidthStr::width)
         .sum()
 }
 

@@ -19,12 +19,13 @@ fn used(stats: &Snapshot) -> Vec<(Route, u64)> {
     used
 }
 
-/// `direct, staged`.
+/// The names of the routes that carried bytes, such as `direct, staged`.
 pub fn names(stats: &Snapshot) -> String {
     listed(used(stats).iter().map(|(route, _)| route))
 }
 
-/// `direct 99.9%, staged 0.1%`; `None` if no byte went through the library.
+/// Each route's share of the bytes, such as `direct 99.9%, staged 0.1%`. It is `None` if no byte
+/// went through the library.
 pub fn shares(stats: &Snapshot) -> Option<String> {
     let used = used(stats);
     let total: f64 = used.iter().map(|(_, bytes)| *bytes as f64).sum();
@@ -50,7 +51,7 @@ pub fn rows(stats: &Snapshot) -> impl Iterator<Item = (Direction, Route, Count)>
         .filter(|(_, _, count)| count.bytes > 0)
 }
 
-/// The reasons for not going direct, the costliest first.
+/// The reasons for not going direct, each with its bytes, the most bytes first.
 pub fn reasons(stats: &Snapshot) -> Vec<(Reason, u64)> {
     let mut reasons: Vec<_> = stats
         .reasons
@@ -61,7 +62,8 @@ pub fn reasons(stats: &Snapshot) -> Vec<(Reason, u64)> {
     reasons
 }
 
-/// The table of routes, with their speed over the last `seconds` if `recent` is given.
+/// Adds the table of routes. `recent` holds the counts of the last interval and its length in
+/// seconds, and adds a column of speeds.
 pub fn render(page: &mut Page, stats: &Snapshot, recent: Option<(&Snapshot, f64)>) {
     let headings = ["", "route", ">bytes", ">requests"].into_iter();
     let mut table = Table::new(headings.chain(recent.map(|_| ">now")));
@@ -92,7 +94,7 @@ pub fn render(page: &mut Page, stats: &Snapshot, recent: Option<(&Snapshot, f64)
     render_reasons(page, stats, &[Reason::EndOfFile, Reason::Hole]);
 }
 
-/// Each reason, and its fix unless there is nothing that the user could do.
+/// Adds each reason for not going direct, and its fix unless the reason is among `unavoidable`.
 pub fn render_reasons(page: &mut Page, stats: &Snapshot, unavoidable: &[Reason]) {
     for (reason, bytes) in reasons(stats) {
         let why = format!("{reason} ({}, {})", reason.name(), units::size(bytes));

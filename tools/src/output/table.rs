@@ -56,3 +56,17 @@ impl Table {
         self.rows.iter().map(|row| line(row).join("  ")).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wide_and_combining_characters_line_up() {
+        let mut table = Table::plain();
+        for name in ["模型", "e\u{301}", "abc"] {
+            table.row([name.into(), "|".into()]);
+        }
+        assert_eq!(table.lines(), ["模型  |", "e\u{301}     |", "abc   |"]);
+    }
+}

@@ -17,7 +17,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// `512 B`, `64 KiB`, `1.5 GiB`.
+/// Formats a size, such as `512 B`, `64 KiB` or `1.5 GiB`.
 pub fn size(bytes: u64) -> String {
     let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     let power = bytes.checked_ilog(1024).unwrap_or(0);
@@ -29,7 +29,7 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// Bytes a second, in powers of ten as links and disks are rated.
+/// Formats a speed in powers of ten, as links and disks are rated.
 pub fn speed(bytes_per_second: f64) -> String {
     match bytes_per_second {
         rate if rate >= 1e9 => format!("{:.2} GB/s", rate / 1e9),
@@ -46,7 +46,7 @@ pub fn time(seconds: f64) -> String {
     }
 }
 
-/// `1 thread`, `2 threads`.
+/// Formats a count with its noun, such as `1 thread` or `2 threads`.
 pub fn count(number: usize, noun: &str) -> String {
     let ending = match (number, noun.ends_with('s')) {
         (1, _) => "",

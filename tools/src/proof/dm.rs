@@ -1,39 +1,12 @@
 //! Reads the table of a device-mapper device from the kernel.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, bail};
-
-use gpudio::kernel::DeviceNumber;
+use gpudio_host::DeviceNumber;
 
 use crate::host::block::SECTOR;
-
-/// `struct dm_ioctl`, with room for the reply behind it.
-#[repr(C)]
-struct Message {
-    version: [u32; 3],
-    data_size: u32,
-    data_start: u32,
-    target_count: u32,
-    open_count: i32,
-    flags: u32,
-    event_nr: u32,
-    padding: u32,
-    dev: u64,
-    name_and_uuid: [u8; 264],
-    reply: [u8; REPLY_BYTES],
-}
-
-/// Enough for several thousand segments.
-const REPLY_BYTES: usize = 256 << 10;
-const HEADER_BYTES: usize = size_of::<Message>() - REPLY_BYTES;
-const DM_TABLE_STATUS: u32 = rustix::ioctl::opcode::read_write::<[u8; HEADER_BYTES]>(0xfd, 12) as _;
-const STATUS_TABLE_FLAG: u32 = 1 << 4;
-const BUFFER_FULL_FLAG: u32 = 1 << 8;
-/// The reply to a dm-crypt device holds its key: have the kernel wipe its copy.
-const SECURE_DATA_FLAG: u32 = 1 << 15;
+use crate::sys::device_mapper::{MAX_REPLY_BYTES, TableStatus};
 
 /// A line of a table, in bytes. A linear segment is one stripe with one chunk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,39 +18,22 @@ pub struct Segment {
     pub stripes: Vec<(DeviceNumber, u64)>,
 }
 
-/// A line of a table that may touch the data with the CPU, by the name of its target.
+/// The name of a target other than `linear` and `striped`. Such a target may touch the data with
+/// the CPU.
 #[derive(Debug, PartialEq, Eq)]
 pub struct OtherTarget(pub String);
 
 /// The live table of a device, if all its targets are `linear` or `striped`.
 pub fn table(device: DeviceNumber) -> Result<Result<Vec<Segment>, OtherTarget>> {
     let control = File::open("/dev/mapper/control").context("cannot open /dev/mapper/control")?;
-    let mut message = Box::new(Message {
-        version: [4, 0, 0],
-        data_size: size_of::<Message>() as u32,
-        data_start: HEADER_BYTES as u32,
-        target_count: 0,
-        open_count: 0,
-        flags: STATUS_TABLE_FLAG | SECURE_DATA_FLAG,
-        event_nr: 0,
-        padding: 0,
-        dev: rustix::fs::makedev(device.major, device.minor),
-        name_and_uuid: [0; 264],
-        reply: [0; REPLY_BYTES],
-    });
-    // SAFETY: the kernel reads and writes at most `data_size` bytes, the size of the message.
-    if unsafe { libc::ioctl(control.as_raw_fd(), DM_TABLE_STATUS as _, &raw mut *message) } < 0 {
-        return Err(io::Error::last_os_error())
-            .with_context(|| format!("cannot read the table of device {device}"));
+    let status = TableStatus::read(&control, device)
+        .with_context(|| format!("cannot read the table of device {device}"))?;
+    if status.is_truncated() {
+        bail!("the table of device {device} is longer than the limit of {MAX_REPLY_BYTES} bytes");
     }
-    if message.flags & BUFFER_FULL_FLAG != 0 {
-        bail!("the table of device {device} is longer than the limit of {REPLY_BYTES} bytes");
-    }
-    let reply = (message.data_start as usize)
-        .checked_sub(HEADER_BYTES)
-        .and_then(|start| message.reply.get(start..));
-    reply
-        .and_then(|reply| parse_reply(reply, message.target_count))
+    status
+        .records()
+        .and_then(|records| parse_reply(records, status.target_count))
         .with_context(|| format!("cannot make sense of the table of device {device}"))
 }
 
@@ -143,7 +99,6 @@ mod tests {
 
     #[test]
     fn only_linear_and_striped_tables_pass() {
-        assert_eq!(HEADER_BYTES, 312);
         let lines = [
             (0, 8, "linear", "259:0 2048"),
             (8, 256, "striped", "2 128 259:1 0 259:2 8"),

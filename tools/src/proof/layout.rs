@@ -6,29 +6,33 @@
 use anyhow::Context;
 use gpudio::kernel::DeviceNumber;
 
-use super::Setback;
+use super::ProofError;
 use super::dm::{self, OtherTarget, Segment};
 use crate::host::block::{Block, Kind, Member, SECTOR};
 
 /// An offset on a drive.
 pub type Place = (DeviceNumber, u64);
 
+/// A tree that maps offsets of a volume to offsets on its drives.
 #[derive(Debug)]
 pub enum Layout {
     Drive(DeviceNumber),
     /// A partition, or the data area of an array's member.
     Shifted(u64, Box<Layout>),
-    /// Every md level that we serve is a case of raid10's geometry.
+    /// An md array, with its members by slot. Each level that the module serves is a special case
+    /// of raid10's geometry.
     Array(Geometry, Vec<Option<Layout>>),
+    /// A device-mapper table, and the devices that it names.
     Table(Vec<Segment>, Vec<(DeviceNumber, Layout)>),
 }
 
+/// The geometry of an md raid10 array, in the terms of md(4).
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
     chunk: u64,
-    /// Copies side by side on neighbouring members.
+    /// The number of near copies, which lie side by side on neighbouring members.
     near: u64,
-    /// Copies further along the members.
+    /// The number of far copies, which lie further along the members.
     far: u64,
     /// Far copies follow in the next stripe, not in the next part of the drive.
     far_is_offset: bool,
@@ -38,7 +42,7 @@ pub struct Geometry {
 
 impl Layout {
     /// Reads the layout of a volume, and refuses one whose layers may touch the data.
-    pub fn of(block: &Block) -> Result<Layout, Setback> {
+    pub fn of(block: &Block) -> Result<Layout, ProofError> {
         let unreadable = || format!("cannot read the layout of {}", block.name);
         Ok(match &block.kind {
             Kind::Nvme { .. } | Kind::Other { .. } => Layout::Drive(block.number),
@@ -54,14 +58,14 @@ impl Layout {
             }
             Kind::Dm { dm_name, .. } => {
                 let segments = dm::table(block.number)?.map_err(|OtherTarget(target)| {
-                    Setback::Unprovable(format!(
+                    ProofError::Unprovable(format!(
                         "the table of {dm_name} has a {target:?} target; only linear and striped \
                          volumes leave the data to DMA"
                     ))
                 })?;
                 let lower = block.lower.iter();
                 let lower = lower.map(|block| Ok((block.number, Layout::of(block)?)));
-                Layout::Table(segments, lower.collect::<Result<_, Setback>>()?)
+                Layout::Table(segments, lower.collect::<Result<_, ProofError>>()?)
             }
         })
     }
@@ -104,7 +108,7 @@ impl Layout {
         drives
     }
 
-    /// The bytes in which consecutive data visits every stripe.
+    /// The length of a full stripe: so many consecutive bytes touch every striped member.
     pub fn stripe_bytes(&self) -> u64 {
         let widest = |layouts: &mut dyn Iterator<Item = &Layout>| {
             layouts.map(Layout::stripe_bytes).max().unwrap_or(0)
@@ -128,7 +132,7 @@ impl Layout {
 }
 
 /// The members of an md array by slot, with `None` where one is missing or out of sync.
-fn members(array: &Block) -> Result<Vec<Option<Layout>>, Setback> {
+fn members(array: &Block) -> Result<Vec<Option<Layout>>, ProofError> {
     let slots = (array
         .node
         .number("md/raid_disks")

@@ -1,14 +1,17 @@
 //! Proof before trust: moves real data between a GPU and every drive of a volume, and compares.
 //!
-//! Reads come first, so a host that loses peer traffic is found before anything is written.
+//! A [`ProofTarget`] is the volume to prove. For each GPU, a [`Trial`] runs the steps through a
+//! [`DmaBuffer`] of GPU memory. It uses the volume's [`Layout`] to find written data on each drive.
+//! The result is a [`Proof`] or a [`ProofError`].
+//!
+//! Reads come first, so a host that loses peer traffic is found before anything is written by DMA.
 //! Nothing is ever written outside a scratch file.
 
 mod dm;
-mod extents;
+mod dma_buffer;
 mod layout;
 mod multipath;
 mod trial;
-mod window;
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -23,14 +26,14 @@ use gpudio::kernel::{Module, PairFlags, PciAddress, Refusal, Verdict};
 use crate::datafile::DataFile;
 use crate::host::block::{Block, volume_number};
 use crate::host::mounts;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::shown;
 use crate::output::units::MIB;
+use dma_buffer::DmaBuffer;
 use layout::Layout;
 pub use layout::slots_suffice;
 use multipath::RoundRobin;
 use trial::Trial;
-use window::Window;
 
 const MIN_BYTES: u64 = 2 * MIB;
 const MAX_BYTES: u64 = 256 * MIB;
@@ -38,26 +41,26 @@ pub const CHANGED: &str = "the volume changed during the proof; try again";
 
 /// Why a proof did not pass.
 #[derive(Debug)]
-pub enum Setback {
+pub enum ProofError {
     /// The data cannot go peer to peer, and the module or the driver says so.
     Refused(Reason),
     /// Part of the volume cannot be reached by a proof, or must not be.
     Unprovable(String),
     /// The data was sent, and did not arrive.
-    Lost(String),
+    DataLost(String),
     /// Something else went wrong, which says nothing about the pair.
     Error(anyhow::Error),
 }
 
-impl From<Reason> for Setback {
-    fn from(reason: Reason) -> Setback {
-        Setback::Refused(reason)
+impl From<Reason> for ProofError {
+    fn from(reason: Reason) -> ProofError {
+        ProofError::Refused(reason)
     }
 }
 
-impl From<anyhow::Error> for Setback {
-    fn from(error: anyhow::Error) -> Setback {
-        Setback::Error(error)
+impl From<anyhow::Error> for ProofError {
+    fn from(error: anyhow::Error) -> ProofError {
+        ProofError::Error(error)
     }
 }
 
@@ -66,13 +69,14 @@ pub struct Proof {
     pub flags: PairFlags,
     /// The module's fingerprint of the volume before the proof.
     pub layout: u64,
+    /// The names of the drives at the bottom of the volume.
     pub legs: Vec<String>,
     /// Why writes were not proved.
     pub no_writes: Option<String>,
 }
 
-/// What is to be proved.
-pub struct Subject {
+/// The volume to prove, and the place for its scratch files.
+pub struct ProofTarget {
     pub volume: Option<Block>,
     /// A file of the volume to ask the module about.
     probe: File,
@@ -80,13 +84,13 @@ pub struct Subject {
     folder: Result<PathBuf, &'static str>,
 }
 
-impl Subject {
+impl ProofTarget {
     /// The volume that holds `path`, or the block device that it is.
-    pub fn at(path: &Path) -> Result<Subject> {
+    pub fn at(path: &Path) -> Result<ProofTarget> {
         let missing = || format!("cannot use {}", shown(path));
         let path = path.canonicalize().with_context(missing)?;
         let metadata = path.metadata().with_context(missing)?;
-        let volume = Block::numbered(&Node::live(), volume_number(&metadata));
+        let volume = Block::numbered(&SysPath::live(), volume_number(&metadata));
         let is_read_only = mounts::holding(&path).is_some_and(|mount| mount.has_option("ro"));
         let (probe, folder) = match &volume {
             _ if metadata.file_type().is_block_device() => (
@@ -108,27 +112,34 @@ impl Subject {
                 (scratch, Ok(folder.to_owned()))
             }
         };
-        Ok(Subject {
+        Ok(ProofTarget {
             volume,
             probe,
             folder,
         })
     }
 
-    /// Whether a proof may write to it at all.
+    /// Whether a proof may write to the volume at all.
     pub fn is_writable(&self) -> bool {
         self.folder.is_ok()
     }
 
-    /// `allowed` holds the opt-ins that root has given.
-    pub fn prove(&self, module: &Module, gpu: &Gpu, allowed: PairFlags) -> Result<Proof, Setback> {
+    /// Proves the volume with one GPU. `allowed` holds the opt-ins that root has given.
+    pub fn prove(
+        &self,
+        module: &Module,
+        gpu: &Gpu,
+        allowed: PairFlags,
+    ) -> Result<Proof, ProofError> {
         let address = gpu.pci_address().ok_or(Reason::from(Refusal::NoSuchGpu))?;
         let module = module.trial();
         let ask = || (module.query(self.probe.as_fd(), address)).context("cannot ask the module");
         let before = ask()?;
         match self.move_data(&module, gpu, address, &before, allowed) {
             // A drive that leaves in the middle says nothing about peer-to-peer DMA.
-            Err(Setback::Lost(_)) if ask()?.layout != before.layout => Err(anyhow!(CHANGED).into()),
+            Err(ProofError::DataLost(_)) if ask()?.layout != before.layout => {
+                Err(anyhow!(CHANGED).into())
+            }
             outcome => outcome,
         }
     }
@@ -140,16 +151,17 @@ impl Subject {
         address: PciAddress,
         verdict: &Verdict,
         allowed: PairFlags,
-    ) -> Result<Proof, Setback> {
+    ) -> Result<Proof, ProofError> {
         let needs = admit(verdict, allowed).map_err(Reason::from)?;
-        // Read after the module's fingerprint, so that a leg which has joined since is proved too.
+        // Read the volume again after the module took its fingerprint, so that a drive which has
+        // joined meanwhile is proved too.
         let volume = &(self.volume.as_ref())
-            .and_then(|volume| Block::numbered(&Node::live(), volume.number))
+            .and_then(|volume| Block::numbered(&SysPath::live(), volume.number))
             .context("sysfs does not show the volume")?;
         let layout = Layout::of(volume)?;
         let len = (2 * layout.stripe_bytes()).clamp(MIN_BYTES, MAX_BYTES);
         let mut trial = Trial {
-            window: Window::new(module, gpu, address, len.next_multiple_of(MIB))?,
+            dma_buffer: DmaBuffer::new(module, gpu, address, len.next_multiple_of(MIB))?,
             volume,
             layout,
         };
@@ -181,7 +193,8 @@ impl Subject {
     }
 }
 
-/// The opt-ins that the volume calls for, if it may be read with those that were given.
+/// Checks that the volume may be read with the `allowed` opt-ins. Returns the opt-ins that it
+/// needs.
 pub fn admit(verdict: &Verdict, allowed: PairFlags) -> Result<PairFlags, Refusal> {
     verdict.read?;
     match verdict.opt_ins {

@@ -9,10 +9,10 @@ use crate::host::block::{Block, Controller};
 use crate::lock;
 use crate::output::{shown, warn};
 
-/// While it lives, the multipath drives of a volume take their paths in turn.
+/// Sets the I/O policy of a volume's multipath drives to round-robin, and restores it on drop.
 pub struct RoundRobin {
     policies: Vec<(PathBuf, String)>,
-    /// Keeps another proof from taking our policy for the one that it must put back.
+    /// Without this lock, another proof could take round-robin for the policy that it must restore.
     lock: Option<File>,
 }
 
@@ -36,7 +36,7 @@ impl RoundRobin {
 
 impl Drop for RoundRobin {
     fn drop(&mut self) {
-        // Backwards, because drives of one subsystem share the file.
+        // Restore in reverse order, because the drives of one subsystem share the file.
         for (file, policy) in self.policies.iter().rev() {
             if let Err(error) = fs::write(file, policy) {
                 warn(format!(
@@ -53,7 +53,7 @@ pub fn idle_during<E>(
     drive: &Block,
     work: impl FnOnce() -> Result<(), E>,
 ) -> Result<Vec<String>, E> {
-    // The sectors read and the sectors written.
+    // Fields 2 and 6 of `stat` count the sectors read and the sectors written.
     let traffic = |controller: &&Controller| {
         let line = controller.path.text("stat").unwrap_or_default();
         [2, 6].map(|field| line.split_whitespace().nth(field).map(str::to_owned))

@@ -9,38 +9,42 @@ use anyhow::{Context, Result};
 use gpudio::kernel::DeviceNumber;
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::dma_buffer::{DmaBuffer, FilePosition};
 use super::layout::Layout;
-use super::window::{Spot, Window};
-use super::{Setback, extents, multipath};
+use super::{ProofError, multipath};
 use crate::datafile::{self, Aligned, BLOCK, DataFile};
 use crate::host::block::{Block, Member};
 use crate::output::listed;
 use crate::output::units::MIB;
 use crate::pattern::{Pattern, first_difference};
+use crate::sys::fiemap;
 
-/// Blocks of the scratch file to look for on each drive.
-const SAMPLES: usize = 64;
-/// The free space is reserved in this many steps, and one part in `LEFT_FREE` of it never is.
+/// The most blocks of the scratch file to look for on each drive.
+const MAX_SAMPLES: usize = 64;
+/// The free space is reserved in this many steps. The last 1/`LEFT_FREE` of it is never taken.
 const RESERVATIONS: u64 = 64;
 const LEFT_FREE: u64 = 16;
 const UNPLACED: &str = "cannot tell where the scratch file lies";
 
 /// A proof under way.
 pub struct Trial<'a> {
-    pub window: Window,
+    pub dma_buffer: DmaBuffer,
     pub volume: &'a Block,
     pub layout: Layout,
 }
 
 impl Trial<'_> {
-    /// Reads each drive on its own, since a mirror would choose among them, then the volume.
-    pub fn read_drives(&mut self, has_files: bool) -> Result<(), Setback> {
+    /// Reads each drive on its own, since a mirror would choose among them. If no scratch file will
+    /// follow (`has_files` is false), it then reads the volume too.
+    pub fn read_drives(&mut self, has_files: bool) -> Result<(), ProofError> {
         let mut devices = self.volume.legs();
         if has_files && devices.len() == 1 && self.volume.controllers().len() <= 1 {
-            // The scratch file covers a lone drive, even in a container that lacks its node.
+            // The scratch file proves a single drive, even in a container that lacks its device
+            // node.
             return Ok(());
         }
-        // A failed member may be unreadable. md sends it nothing, and its return ends the verdict.
+        // Skip failed members, which may be unreadable. md sends them nothing, and the verdict
+        // lapses if one returns.
         for (_, member, role) in self.volume.idle_members() {
             if role == Member::Failed {
                 let failed = member.legs();
@@ -51,21 +55,21 @@ impl Trial<'_> {
             devices.push(self.volume);
         }
         for device in devices {
-            let len = (self.window.len() as u64).min(device.bytes / BLOCK * BLOCK) as usize;
+            let len = (self.dma_buffer.len() as u64).min(device.bytes / BLOCK * BLOCK) as usize;
             if len == 0 {
-                return Err(Setback::Unprovable(format!("{} is empty", device.name)));
+                return Err(ProofError::Unprovable(format!("{} is empty", device.name)));
             }
             let mut idle = Vec::new();
-            let spot = Spot {
+            let position = FilePosition {
                 file: &device.open()?,
                 name: &device.name,
                 offset: 0,
             };
-            self.window.compare_read(spot, len, |transfer| {
+            self.dma_buffer.compare_read(position, len, |transfer| {
                 multipath::idle_during(device, transfer).map(|paths| idle = paths)
             })?;
             if device.lower.is_empty() && !idle.is_empty() {
-                return Err(Setback::Unprovable(format!(
+                return Err(ProofError::Unprovable(format!(
                     "{} sends nothing through {}, so that path cannot be proved: bring it back \
                      up, or remove it",
                     device.name,
@@ -77,27 +81,28 @@ impl Trial<'_> {
     }
 
     /// Has the CPU write a part of the scratch file, and reads it by DMA.
-    pub fn read_file(&mut self, scratch: &DataFile, offset: u64) -> Result<(), Setback> {
-        let mut data = Aligned::new(self.window.len()).context("out of memory")?;
+    pub fn read_file(&mut self, scratch: &DataFile, offset: u64) -> Result<(), ProofError> {
+        let mut data = Aligned::new(self.dma_buffer.len()).context("out of memory")?;
         Pattern::fresh().fill(0, &mut data);
         let (file, name) = (scratch.uncached(), self.volume.name.as_str());
         (file
             .write_all_at(&data, offset)
             .and_then(|()| file.sync_all()))
         .with_context(|| format!("cannot write a scratch file in {}", scratch.name))?;
-        self.window
-            .compare_read(Spot { file, name, offset }, data.len(), |transfer| {
-                transfer()
-            })
+        self.dma_buffer.compare_read(
+            FilePosition { file, name, offset },
+            data.len(),
+            |transfer| transfer(),
+        )
     }
 
     /// Proves writes to every drive, or says why that cannot be done.
     ///
     /// Stripes and mirrors take one try. The drives of a concatenation are reached by reserving
     /// space for the scratch file, without writing it, until some of that space lies on them.
-    pub fn write_everywhere(&mut self, folder: &Path) -> Result<Option<String>, Setback> {
+    pub fn write_everywhere(&mut self, folder: &Path) -> Result<Option<String>, ProofError> {
         let (scratch, mut unproved) = (DataFile::scratch(folder)?, self.layout.drives());
-        // Such a drive takes writes as soon as md wants it to, and none can be proved now.
+        // md may start writing to an idle member at any time, and no write to it can be proved now.
         let legs = self.volume.legs();
         if let Some(idle) = legs.iter().find(|leg| !unproved.contains(&leg.number)) {
             self.read_file(&scratch, 0)?;
@@ -106,7 +111,7 @@ impl Trial<'_> {
                 idle.name
             )));
         }
-        let (free, len) = (datafile::free_space(folder), self.window.len() as u64);
+        let (free, len) = (datafile::free_space(folder), self.dma_buffer.len() as u64);
         let step = (free / RESERVATIONS).next_multiple_of(MIB).max(len);
         let (mut offsets, mut reserved) = (vec![0], len);
         loop {
@@ -146,7 +151,7 @@ impl Trial<'_> {
         range: Range<u64>,
     ) -> Result<Vec<u64>> {
         let mut found = BTreeMap::new();
-        for extent in extents::of(&scratch.plain, range).context(UNPLACED)? {
+        for extent in fiemap::extents(&scratch.plain, range).context(UNPLACED)? {
             for inside in (0..extent.len).step_by((extent.len / 256).max(MIB) as usize) {
                 let places = self
                     .layout
@@ -167,12 +172,13 @@ impl Trial<'_> {
         &mut self,
         scratch: &DataFile,
         offset: u64,
-    ) -> Result<Vec<DeviceNumber>, Setback> {
+    ) -> Result<Vec<DeviceNumber>, ProofError> {
         let (file, name) = (scratch.uncached(), self.volume.name.as_str());
-        let data = Pattern::fresh().bytes(0, self.window.len());
-        self.window.write(Spot { file, name, offset }, &data)?;
+        let data = Pattern::fresh().bytes(0, self.dma_buffer.len());
+        self.dma_buffer
+            .write(FilePosition { file, name, offset }, &data)?;
         let lost = |name: &str, at| {
-            Setback::Lost(format!(
+            ProofError::DataLost(format!(
                 "a write reported success, but byte {at} did not reach {name}"
             ))
         };
@@ -187,8 +193,8 @@ impl Trial<'_> {
         }
 
         let mut samples: BTreeMap<DeviceNumber, Vec<(usize, u64)>> = BTreeMap::new();
-        for extent in extents::of(file, offset..offset + data.len() as u64).context(UNPLACED)? {
-            // Whole blocks of the volume, so that none straddles two chunks.
+        for extent in fiemap::extents(file, offset..offset + data.len() as u64).context(UNPLACED)? {
+            // Sample whole blocks of the volume, so that no sample straddles two chunks.
             let first = extent.volume_offset.next_multiple_of(BLOCK) - extent.volume_offset;
             for inside in (first..extent.len.saturating_sub(BLOCK - 1)).step_by(BLOCK as usize) {
                 for (drive, place) in self.layout.places(extent.volume_offset + inside) {
@@ -202,7 +208,7 @@ impl Trial<'_> {
                 continue;
             };
             let raw = drive.open()?;
-            for &(at, place) in blocks.iter().step_by(blocks.len().div_ceil(SAMPLES)) {
+            for &(at, place) in blocks.iter().step_by(blocks.len().div_ceil(MAX_SAMPLES)) {
                 let found = Aligned::read(&raw, place, BLOCK as usize)
                     .with_context(|| format!("cannot read {}", drive.name))?;
                 if let Some(wrong) = first_difference(&data[at..][..found.len()], &found) {

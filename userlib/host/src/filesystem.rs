@@ -59,7 +59,7 @@ impl Filesystem {
         row.map_or(Other, |row| row.0)
     }
 
-    /// The file system with this type in the mount table. A subtype, as in `fuse.sshfs`, is ignored.
+    /// The file system with this type in the mount table. `fuse.sshfs` counts as `fuse`.
     pub fn from_name(name: &str) -> Filesystem {
         let (name, _subtype) = name.split_once('.').unwrap_or((name, ""));
         let row = TABLE.iter().find(|(_, _, names)| names.contains(&name));

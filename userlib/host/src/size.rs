@@ -2,8 +2,8 @@
 
 /// Parses a number of bytes, such as `4096`, `4k`, `1 MiB` or `3.5G`.
 ///
-/// `K`, `KB` and `KiB` all mean 1024, as in gdsio, and so on up to `T`. A fraction of such a unit is
-/// rounded down to whole bytes. Without a unit the number must be whole, though it may be spelt
+/// `K`, `KB` and `KiB` all mean 1024, as in gdsio, and so on up to `T`. A fraction of such a unit
+/// is rounded down to whole bytes. Without a unit the number must be whole, though it may be spelt
 /// `16.0` or `1.6e1`, as some JSON writers do.
 ///
 /// The result is a `u128` so that a caller can tell a size that is too large from a malformed one.

@@ -1,4 +1,5 @@
-//! Draws a sweep as an SVG: a panel for each cache state and thread count, a line for each way.
+//! Draws a sweep as an SVG: a panel for each cache state and thread count, and in it a line for
+//! each transfer type.
 
 use std::fmt::Write;
 
@@ -10,13 +11,13 @@ const MARGIN: [f64; 4] = [52.0, 30.0, 22.0, 48.0];
 const HEADER: f64 = 76.0;
 const COLOURS: [&str; 2] = ["#0b6fb8", "#c8551b"];
 
-/// Speeds in bytes a second by request size, one for each series.
+/// One plot. Each point is a request size, with the speed of both series in bytes a second.
 pub struct Panel {
     pub title: String,
     pub points: Vec<(u64, [f64; 2])>,
 }
 
-/// The panels of a row share their scale.
+/// Draws the whole chart. The panels of a row share their scale.
 pub fn draw(title: &str, subtitle: &str, series: [&str; 2], rows: &[Vec<Panel>]) -> String {
     let columns = rows.iter().map(Vec::len).max().unwrap_or(0).max(2);
     let (width, height) = (
@@ -76,7 +77,7 @@ impl Svg {
         ));
     }
 
-    /// The second series is dashed, so that the two differ without colour too.
+    /// Draws one line. The second series is dashed, so that the two differ without colour too.
     fn series(&mut self, index: usize, points: &[(f64, f64)]) {
         let (colour, dashes) = (COLOURS[index], ["none", "5 3"][index]);
         let path: Vec<String> = points

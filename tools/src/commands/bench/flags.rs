@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::NO_SOCKETS;
 use super::workload::{
-    self, Access, IoSizes, Job, Length, Memory, NumaNode, Target, Way, Workload,
+    self, Access, IoSizes, Job, Memory, NumaNode, RunLength, Target, TransferType, Workload,
 };
 use crate::exit::Status;
 use crate::output::units::parse_size;
@@ -49,13 +49,13 @@ pub struct Flags {
     /// 0 cuFile, 1 CPU only, 2 CPU then GPU, 3 the same overlapped, 4 the same through the page
     /// cache, 5 stream, 6 batch, 7 batch on a stream
     #[arg(short = 'x', value_name = "TRANSFER", default_value = "0")]
-    way: Way,
+    transfer_type: TransferType,
     /// 0 read, 1 write, 2 random read, 3 random write
     #[arg(short = 'I', value_name = "IO", default_value = "0")]
     access: Access,
     /// Run for this long, instead of one pass
-    #[arg(short = 'T', value_name = "SECONDS", value_parser = workload::parse_length)]
-    length: Option<Length>,
+    #[arg(short = 'T', value_name = "SECONDS", value_parser = workload::parse_run_length)]
+    length: Option<RunLength>,
     /// Write a pattern and read it back, or check the pattern while reading
     #[arg(short = 'V')]
     verify: bool,
@@ -131,14 +131,14 @@ impl Flags {
         let paths = self.files.iter().chain(&self.folders);
         Ok(Workload {
             jobs: paths.enumerate().map(job).collect::<Result<_>>()?,
-            way: self.way,
+            transfer_type: self.transfer_type,
             access: self.access,
             io_sizes: self.io_sizes,
             memory: self.memory,
             register: !self.unregistered,
             batch: self.batch,
             read_percent: self.read_percent.unwrap_or(0),
-            length: self.length.unwrap_or(Length::OnePass),
+            length: self.length.unwrap_or(RunLength::OnePass),
             verify: self.verify,
             seed: self.seed,
             alignment: if self.unaligned { 1 } else { self.alignment },

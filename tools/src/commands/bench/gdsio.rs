@@ -1,4 +1,5 @@
-//! The command as `gdsio`: NVIDIA's reading of the flags, and only its lines on standard output.
+//! What the program does when it is called as `gdsio`. The flags mean what they do to NVIDIA's
+//! tool, and standard output has only that tool's lines.
 
 use std::path::PathBuf;
 
@@ -73,15 +74,16 @@ pub fn run(args: Args) -> Result<Status> {
         pass.render_details(&mut details);
     }
     output::print(&lines.into_text())?;
-    output::aside(&details.into_text());
+    output::note(&details.into_text());
     Ok(Status::DONE)
 }
 
-/// Gives a workload the meaning that it has for gdsio, which must above all write the same bytes.
+/// Changes a workload to mean what the same flags mean to gdsio. Above all, a write must cover the
+/// same range of the file.
 fn follow_gdsio(load: &mut Workload) -> Result<()> {
     let writes = load.access.direction == Direction::Write;
     load.stops_at_end_of_file = true;
-    if !(writes && load.way.is_batch()) {
+    if !(writes && load.transfer_type.is_batch()) {
         load.read_percent = 0;
     }
     for job in load.jobs.iter_mut().filter(|job| !job.has_own_size) {

@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = MIB;
 
 /// What is wrong, and on which line.
 #[derive(Debug, PartialEq, Eq)]
-struct Fault(usize, String);
+struct LineError(usize, String);
 
 struct Section {
     name: String,
@@ -39,7 +39,8 @@ pub fn load(path: &Path) -> Result<Workload> {
             shown(path)
         )));
     }
-    let describe = |Fault(line, cause)| format!("{}:{line}: {}", shown(path), printable(&cause));
+    let describe =
+        |LineError(line, cause)| format!("{}:{line}: {}", shown(path), printable(&cause));
     let (workload, ignored) = parse(&text, &|name| std::env::var(name).ok())
         .map_err(|fault| Status::USAGE.because(describe(fault)))?;
     ignored.into_iter().map(describe).for_each(warn);
@@ -48,30 +49,30 @@ pub fn load(path: &Path) -> Result<Workload> {
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// The workload, and a note for each key that was ignored.
-fn parse(text: &str, environment: Environment) -> Result<(Workload, Vec<Fault>), Fault> {
+/// Parses a job file. Returns the workload, and a warning for each key that was ignored.
+fn parse(text: &str, environment: Environment) -> Result<(Workload, Vec<LineError>), LineError> {
     let (mut global, mut jobs) = sections(text, environment)?;
     let mut load = Workload::default();
-    global.set("xfer_type", str::parse, &mut load.way)?;
+    global.set("xfer_type", str::parse, &mut load.transfer_type)?;
     global.set("rw", str::parse, &mut load.access)?;
     global.set("bs", str::parse, &mut load.io_sizes)?;
     global.set("mem_type", str::parse, &mut load.memory)?;
-    global.set("runtime", workload::parse_length, &mut load.length)?;
-    global.set("do_verify", switch, &mut load.verify)?;
+    global.set("runtime", workload::parse_run_length, &mut load.length)?;
+    global.set("do_verify", flag, &mut load.verify)?;
     global.set("random_seed", number, &mut load.seed)?;
-    global.set("fill_random", switch, &mut load.fill_random)?;
-    global.set("refill_buffer", switch, &mut load.refill)?;
+    global.set("fill_random", flag, &mut load.fill_random)?;
+    global.set("refill_buffer", flag, &mut load.refill)?;
     global.set(
         "alignment_size",
         workload::parse_alignment,
         &mut load.alignment,
     )?;
     load.batch = global.take("batch_size", workload::parse_batch)?;
-    load.register = global.take("skip_bufregister", switch)? != Some(true);
-    if global.take("unaligned_random", switch)? == Some(true) {
+    load.register = global.take("skip_bufregister", flag)? != Some(true);
+    if global.take("unaligned_random", flag)? == Some(true) {
         load.alignment = 1;
     }
-    global.take("enable_nvlinks", switch)?;
+    global.take("enable_nvlinks", flag)?;
     global.entries.remove("name");
 
     let mut defaults = Job::new("", Target::File("".into()));
@@ -88,12 +89,12 @@ fn parse(text: &str, environment: Environment) -> Result<(Workload, Vec<Fault>),
     }
     if load.jobs.is_empty() {
         let fix = "there is no job: add a section such as [job1] with a filename or a directory";
-        return Err(Fault(text.lines().count().max(1), fix.into()));
+        return Err(LineError(text.lines().count().max(1), fix.into()));
     }
     let ignored = std::iter::once(global).chain(jobs).flat_map(|section| {
         let note = move |(key, (line, _))| {
             let name = &section.name;
-            Fault(
+            LineError(
                 line,
                 format!("{key} is not a key of [{name}], and is ignored"),
             )
@@ -103,8 +104,8 @@ fn parse(text: &str, environment: Environment) -> Result<(Workload, Vec<Fault>),
     Ok((load, ignored.collect()))
 }
 
-/// The global section and the jobs' sections.
-fn sections(text: &str, environment: Environment) -> Result<(Section, Vec<Section>), Fault> {
+/// Splits a job file into its global section and its jobs' sections.
+fn sections(text: &str, environment: Environment) -> Result<(Section, Vec<Section>), LineError> {
     let section = |name: &str, line| Section {
         name: name.into(),
         line,
@@ -122,18 +123,18 @@ fn sections(text: &str, environment: Environment) -> Result<(Section, Vec<Sectio
         } else if let Some((key, value)) = content.split_once('=') {
             let key = key.trim().to_ascii_lowercase();
             let value = expand(unquoted(value.trim()), environment);
-            let value = value.map_err(|cause| Fault(line, cause))?;
+            let value = value.map_err(|cause| LineError(line, cause))?;
             let earlier = all[current]
                 .entries
                 .insert(key.clone(), (line, value.clone()));
             if let Some((first, _)) = earlier.filter(|(_, earlier)| *earlier != value) {
                 let cause = format!("{key} has another value on line {first}: remove one");
-                return Err(Fault(line, cause));
+                return Err(LineError(line, cause));
             }
         } else if !content.is_empty() {
             let start: String = content.chars().take(40).collect();
             let cause = format!("expected key=value, [section] or a # comment, found {start:?}");
-            return Err(Fault(line, cause));
+            return Err(LineError(line, cause));
         }
     }
     Ok((all.remove(0), all))
@@ -179,9 +180,9 @@ impl Section {
         &mut self,
         key: &str,
         parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Option<T>, Fault> {
+    ) -> Result<Option<T>, LineError> {
         let parse = |(line, value): (usize, String)| {
-            parse(&value).map_err(|cause| Fault(line, format!("{key}: {cause}")))
+            parse(&value).map_err(|cause| LineError(line, format!("{key}: {cause}")))
         };
         self.entries.remove(key).map(parse).transpose()
     }
@@ -191,14 +192,14 @@ impl Section {
         key: &str,
         parse: impl Fn(&str) -> Result<T, String>,
         setting: &mut T,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), LineError> {
         if let Some(value) = self.take(key, parse)? {
             *setting = value;
         }
         Ok(())
     }
 
-    fn set_job(&mut self, job: &mut Job) -> Result<(), Fault> {
+    fn set_job(&mut self, job: &mut Job) -> Result<(), LineError> {
         self.set("gpu_dev_id", number, &mut job.gpu)?;
         self.set("num_threads", workload::parse_threads, &mut job.threads)?;
         self.set("start_offset", parse_size, &mut job.offset)?;
@@ -206,7 +207,7 @@ impl Section {
         self.set("numa_node", workload::parse_node, &mut job.numa_node)
     }
 
-    fn target(&mut self) -> Result<Target, Fault> {
+    fn target(&mut self) -> Result<Target, LineError> {
         self.take("rdma_url", |_| Err::<(), _>(super::NO_SOCKETS.into()))?;
         let path = |text: &str| match text {
             "" => Err("the path is empty".into()),
@@ -218,7 +219,7 @@ impl Section {
             (None, Some(folder)) => Ok(Target::Folder(folder)),
             _ => {
                 let cause = format!("[{}] needs either a filename or a directory", self.name);
-                Err(Fault(self.line, cause))
+                Err(LineError(self.line, cause))
             }
         }
     }
@@ -229,7 +230,7 @@ fn number<T: FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(wrong)
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+fn flag(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
@@ -239,13 +240,13 @@ fn switch(text: &str) -> Result<bool, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::workload::Way;
+    use super::super::workload::TransferType;
     use super::*;
 
     const CLEAN: &str = "[global]\nxfer_type=6\nrw=randwrite\nbs=4K:64K:4K\nsize=2G\ndo_verify=1\n\n\
         [a]\nnum_threads=$THREADS\ndirectory=/mnt/a#1\n\n[b]\ngpu_dev_id=1\nsize=8M\nfilename=/mnt/b\n";
 
-    fn read(bytes: &[u8]) -> Result<(Workload, Vec<Fault>), Fault> {
+    fn read(bytes: &[u8]) -> Result<(Workload, Vec<LineError>), LineError> {
         let environment = |name: &str| (name == "THREADS").then(|| "4".into());
         parse(&text::decode(bytes).0, &environment)
     }
@@ -253,7 +254,10 @@ mod tests {
     #[test]
     fn jobs_inherit_from_the_global_section() {
         let (load, ignored) = read(CLEAN.as_bytes()).unwrap();
-        assert_eq!((load.way, load.verify, ignored), (Way::Batch, true, vec![]));
+        assert_eq!(
+            (load.transfer_type, load.verify, ignored),
+            (TransferType::Batch, true, vec![])
+        );
         let [a, b] = &load.jobs[..] else { panic!() };
         assert_eq!(a.target, Target::Folder("/mnt/a#1".into()));
         assert_eq!((a.threads, a.size, a.gpu), (4, Some(2 << 30), 0));

@@ -1,10 +1,15 @@
 //! `gpudio bench`: gdsio's flags, job files and result line.
+//!
+//! [`flags`] or [`job_file`] gives a [`Workload`], which is a list of jobs. [`runner`] opens their
+//! files and starts a [`worker`] for each thread. A worker draws its requests from [`offsets`] and
+//! hands them to a [`backend`], which makes the calls that `-x` asks for. The workers' timings add
+//! up to an [`Outcome`].
 
+mod backend;
 mod chart;
 mod flags;
 pub mod gdsio;
 mod job_file;
-mod mover;
 mod offsets;
 mod outcome;
 pub mod runner;
@@ -23,7 +28,7 @@ use crate::exit::Status;
 use crate::output::{Format, Page, Report};
 use flags::Flags;
 pub use outcome::Outcome;
-use workload::{Memory, Way, Workload};
+use workload::{Memory, TransferType, Workload};
 
 /// The line that gdsio prints between a write and the pass that reads it back.
 const VERIFYING: &str = "Verifying data";
@@ -59,7 +64,7 @@ pub struct Args {
     cached: bool,
     /// Compare cuFile with the CPU-then-GPU way, from 4 KiB to 16 MiB and over thread counts. With
     /// -D it uses a scratch file; -w is the most threads, -T the seconds for each point
-    #[arg(long, conflicts_with_all = ["way", "io_sizes", "verify", "memory", "batch", "read_percent"])]
+    #[arg(long, conflicts_with_all = ["transfer_type", "io_sizes", "verify", "memory", "batch", "read_percent"])]
     sweep: bool,
     /// Also draw the sweep, in this new file
     #[arg(long, value_name = "FILE", requires = "sweep")]
@@ -69,12 +74,15 @@ pub struct Args {
 /// Refuses what cannot run, before any file is created.
 fn validate(load: &Workload) -> Result<()> {
     let on_gpu = matches!(load.memory, Memory::Device | Memory::Virtual);
-    let fault = match load.way {
-        Way::CpuGpu | Way::CpuAsyncGpu | Way::CpuCachedGpu if !on_gpu => {
+    let fault = match load.transfer_type {
+        TransferType::CpuGpu | TransferType::CpuAsyncGpu | TransferType::CpuCachedGpu
+            if !on_gpu =>
+        {
             "-x 2, 3 and 4 copy to the GPU: use -m 0 or -m 1"
         }
-        way if load.read_percent > 0
-            && (!way.is_batch() || load.access.direction == Direction::Read) =>
+        transfer_type
+            if load.read_percent > 0
+                && (!transfer_type.is_batch() || load.access.direction == Direction::Read) =>
         {
             "-M mixes reads into a batch of writes: use it with -x 6 or 7, and -I 1 or 3"
         }
@@ -87,7 +95,7 @@ fn validate(load: &Workload) -> Result<()> {
     }
     for job in &load.jobs {
         worker::cpus_of(job)?;
-        if on_gpu && load.way != Way::CpuOnly {
+        if on_gpu && load.transfer_type != TransferType::CpuOnly {
             crate::gpu::find(job.gpu)?;
         }
     }
@@ -96,7 +104,7 @@ fn validate(load: &Workload) -> Result<()> {
 
 #[derive(Serialize)]
 struct Results {
-    /// One pass, or two for a verified write.
+    /// The outcome of each pass. A verified write has a second pass, which reads the data back.
     passes: Vec<Outcome>,
     verified: bool,
     #[serde(skip)]
@@ -110,10 +118,11 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     };
     validate(&load)?;
     if args.sweep {
-        let (engine, most_threads) = (Engine::from_env()?, args.flags.threads.first().copied());
-        return sweep::run(&engine, load, most_threads, args.svg.as_deref(), format);
+        let (engine, max_threads) = (Engine::from_env()?, args.flags.threads.first().copied());
+        return sweep::run(&engine, load, max_threads, args.svg.as_deref(), format);
     }
-    let reads_the_cache = load.way.uses_library() || load.way == Way::CpuCachedGpu;
+    let reads_the_cache =
+        load.transfer_type.uses_library() || load.transfer_type == TransferType::CpuCachedGpu;
     if args.cached && (load.access.direction == Direction::Write || !reads_the_cache) {
         return Err(Status::USAGE.because("--cached is for reads, and -x 1 to 3 bypass the cache"));
     }
@@ -128,7 +137,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 /// Opens the files of a valid workload, and runs it.
 fn measure(load: &Workload, cached: bool) -> Result<Vec<Outcome>> {
     let engine = Engine::from_env()?;
-    // A folder job holds several descriptors for each of up to 1,024 threads.
+    // Raise the limit on open files: a folder job holds several for each of up to 1,024 threads.
     let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     limit.current = limit.maximum;
     let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, limit);
@@ -139,7 +148,7 @@ fn measure(load: &Workload, cached: bool) -> Result<Vec<Outcome>> {
         // The library serves cached data from memory, which would pass for the speed of the disk.
         let prepared = if cached {
             file.warm(range.clone())
-        } else if load.way.uses_library() {
+        } else if load.transfer_type.uses_library() {
             datafile::evict(&file.plain)
         } else {
             Ok(())

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::workload::{IoSizes, Length, Workload};
+use super::workload::{IoSizes, RunLength, Workload};
 
 /// An endless or one-pass series of ranges. A clone repeats the same series.
 #[derive(Clone, Debug)]
@@ -19,22 +19,23 @@ pub struct Offsets {
 }
 
 impl Offsets {
-    /// `stream` tells the threads' random series apart.
+    /// Creates the series for `span`. Each thread passes another `stream`, and so gets other random
+    /// offsets.
     pub fn new(span: Range<u64>, load: &Workload, stream: u64) -> Offsets {
         let seed = load.seed ^ stream.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         Offsets {
             span,
             sizes: load.io_sizes,
             random: (load.access.random).then(|| (fastrand::Rng::with_seed(seed), load.alignment)),
-            repeats: matches!(load.length, Length::For(_)),
+            repeats: matches!(load.length, RunLength::For(_)),
             done: 0,
             count: 0,
             limit: u64::MAX,
         }
     }
 
-    /// This fresh series, cut off where `used`, a clone of it, stopped. Sequential passes after
-    /// the first touch nothing new, and are left out.
+    /// Returns this unused series, cut off where its clone `used` stopped. Sequential passes after
+    /// the first touch nothing new, so they are left out.
     pub fn up_to(&self, used: &Offsets) -> Offsets {
         Offsets {
             limit: used.count,
@@ -101,7 +102,7 @@ mod tests {
         let load = Workload {
             access: "randread".parse().unwrap(),
             io_sizes: IoSizes::fixed(8192),
-            length: Length::For(std::time::Duration::MAX),
+            length: RunLength::For(std::time::Duration::MAX),
             ..Workload::default()
         };
         let fresh = Offsets::new(4096..65536, &load, 3);

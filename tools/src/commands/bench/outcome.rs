@@ -22,7 +22,7 @@ pub struct Outcome {
     pub jobs: Vec<JobOutcome>,
     pub cpu_seconds: f64,
     pub cpu_seconds_per_gb: f64,
-    /// Empty for the ways that bypass the library.
+    /// The library's counters, which are empty for the transfer types that bypass it.
     pub stats: Snapshot,
 }
 
@@ -97,9 +97,10 @@ impl Outcome {
     pub fn result_line(&self) -> String {
         let (total, sizes) = (&self.total, self.io_sizes);
         let kib = |bytes: u64| bytes as f64 / KIB as f64;
-        let io_size = match sizes.min == sizes.max {
-            true => kib(sizes.min).to_string(),
-            false => format!("{}-{}-{}", kib(sizes.min), kib(sizes.max), kib(sizes.step)),
+        let io_size = if sizes.min == sizes.max {
+            kib(sizes.min).to_string()
+        } else {
+            format!("{}-{}-{}", kib(sizes.min), kib(sizes.max), kib(sizes.step))
         };
         format!(
             "IoType: {} XferType: {} Threads: {}{} DataSetSize: {}/{}(KiB) IOSize: {io_size}(KiB) \

@@ -12,11 +12,11 @@ use gpudio::{Direction, Engine};
 use gpudio_host::replace::flush;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::mover::Handle;
+use super::backend::Handle;
 use super::offsets::{Offsets, divide};
 use super::outcome::{JobOutcome, Outcome};
-use super::worker::{self, Share, Shared, Worker};
-use super::workload::{Access, Job, Length, Target, Workload};
+use super::worker::{self, FilePart, Shared, Worker};
+use super::workload::{Access, Job, RunLength, Target, Workload};
 use crate::datafile::{self, BLOCK, DataFile};
 use crate::exit::Status;
 use crate::output::{progress, units};
@@ -92,15 +92,15 @@ pub fn run(
         plans.extend(
             threads
                 .into_iter()
-                .map(|(shares, depth)| (job, shares, depth)),
+                .map(|(parts, depth)| (job, parts, depth)),
         );
     }
     let mut workers = in_threads(
         plans,
         || (),
-        |(job, shares, depth)| {
+        |(job, parts, depth)| {
             worker::bind(job)?;
-            Worker::new(engine, (load, job), shares, depth)
+            Worker::new(engine, (load, job), parts, depth)
         },
     )?;
 
@@ -121,32 +121,32 @@ pub fn run(
     }
     if load.verify {
         workers.iter_mut().for_each(Worker::rewind);
-        outcomes.push(bench.pass(&mut workers, Direction::Read, Length::OnePass)?);
+        outcomes.push(bench.pass(&mut workers, Direction::Read, RunLength::OnePass)?);
     }
     Ok(outcomes)
 }
 
-/// The shares and the batch size of each thread of a job.
+/// Divides a job's files among its threads. Returns each thread's parts and its batch size.
 fn assign<'a>(
     load: &Workload,
     index: usize,
     spans: &[Span],
     handles: &'a [Handle<'a>],
-) -> Vec<(Vec<Share<'a>>, usize)> {
+) -> Vec<(Vec<FilePart<'a>>, usize)> {
     let job = &load.jobs[index];
     let unit = load.io_sizes.max.next_multiple_of(BLOCK);
-    let parts = spans.iter().zip(handles).flat_map(|((_, range), handle)| {
-        let parts = divide(range.clone(), job.threads / spans.len(), unit);
-        parts.into_iter().map(move |part| (handle, part))
+    let ranges = spans.iter().zip(handles).flat_map(|((_, range), handle)| {
+        let ranges = divide(range.clone(), job.threads / spans.len(), unit);
+        ranges.into_iter().map(move |range| (handle, range))
     });
     let first_stream = (index as u64) << 32;
-    let shares = (first_stream..).zip(parts);
-    let shares =
-        shares.map(|(stream, (file, part))| Share::new(file, Offsets::new(part, load, stream)));
-    match (load.way.is_batch(), load.batch) {
-        (true, None) => vec![(shares.collect(), job.threads)],
-        (true, Some(depth)) => shares.map(|share| (vec![share], depth)).collect(),
-        (false, _) => shares.map(|share| (vec![share], 1)).collect(),
+    let parts = (first_stream..).zip(ranges);
+    let parts =
+        parts.map(|(stream, (file, range))| FilePart::new(file, Offsets::new(range, load, stream)));
+    match (load.transfer_type.is_batch(), load.batch) {
+        (true, None) => vec![(parts.collect(), job.threads)],
+        (true, Some(depth)) => parts.map(|part| (vec![part], depth)).collect(),
+        (false, _) => parts.map(|part| (vec![part], 1)).collect(),
     }
 }
 
@@ -200,7 +200,7 @@ impl Bench<'_> {
         &self,
         workers: &mut [Worker],
         direction: Direction,
-        length: Length,
+        length: RunLength,
     ) -> Result<Outcome> {
         let shared = Shared::default();
         let bar = match length.time() {
@@ -209,14 +209,14 @@ impl Bench<'_> {
             Some(time) => progress::steps(time.as_millis() as u64, direction.name()),
         };
         let tick = || match length.time() {
-            None => bar.set_position(shared.bytes.0.load(Relaxed)),
+            None => bar.set_position(shared.bytes.load(Relaxed)),
             Some(_) => bar.set_position(bar.elapsed().as_millis() as u64),
         };
         let (counters, cpu) = (self.engine.stats(), cpu_seconds());
         let timings = in_threads(&mut *workers, tick, |worker| {
             let timing = worker::bind(worker.job)
                 .and_then(|()| worker.pass(self.engine, direction, length, &shared));
-            timing.inspect_err(|_| shared.failed.0.store(true, Relaxed))
+            timing.inspect_err(|_| shared.failed.store(true, Relaxed))
         })?;
         let cpu_seconds = cpu_seconds() - cpu;
 
@@ -234,12 +234,12 @@ impl Bench<'_> {
         };
         Ok(Outcome {
             io_type: access.label(),
-            transfer_type: self.load.way.label(),
+            transfer_type: self.load.transfer_type.label(),
             io_depth: workers
                 .iter()
                 .map(|w| w.depth)
                 .max()
-                .filter(|_| self.load.way.is_batch()),
+                .filter(|_| self.load.transfer_type.is_batch()),
             planned_bytes: self.planned,
             io_sizes: self.load.io_sizes,
             cpu_seconds,

@@ -1,4 +1,5 @@
-//! `gpudio bench --sweep`: cuFile against the CPU-then-GPU way, by request size and thread count.
+//! `gpudio bench --sweep`: compares cuFile with reading on the CPU and copying to the GPU, by
+//! request size and thread count.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,7 +13,7 @@ use serde::Serialize;
 
 use super::chart::{self, Panel};
 use super::runner::{self, Span};
-use super::workload::{IoSizes, Length, Target, Way, Workload};
+use super::workload::{IoSizes, RunLength, Target, TransferType, Workload};
 use crate::datafile::{self, DataFile};
 use crate::exit::Status;
 use crate::gpu;
@@ -31,10 +32,10 @@ const SIZES: [u64; 7] = [
     16 * MIB,
 ];
 const TIME_PER_POINT: Duration = Duration::from_millis(200);
-/// The most of a user's file that a sweep covers unless told, since it must fit the page cache.
+/// The most bytes that a sweep covers without `-s`. They must fit into the page cache.
 const DEFAULT_SPAN: u64 = GIB;
 
-/// Both ways get the same: a file that is in the page cache, or one that is not.
+/// Whether the file is in the page cache. Both transfer types are measured in the same state.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Cache {
@@ -71,7 +72,7 @@ struct Sweep {
 pub fn run(
     engine: &Engine,
     mut load: Workload,
-    most_threads: Option<usize>,
+    max_threads: Option<usize>,
     svg: Option<&Path>,
     format: Format,
 ) -> Result<Status> {
@@ -104,20 +105,20 @@ pub fn run(
             (file, range.start..range.start + len)
         }
     };
-    let most =
-        most_threads.unwrap_or(std::thread::available_parallelism().map_or(1, |n| n.get().min(16)));
-    let share = (range.end - range.start) / most.max(1) as u64;
-    if SIZES.iter().any(|&size| size > share) {
+    let max_threads =
+        max_threads.unwrap_or(std::thread::available_parallelism().map_or(1, |n| n.get().min(16)));
+    let per_thread = (range.end - range.start) / max_threads.max(1) as u64;
+    if SIZES.iter().any(|&size| size > per_thread) {
         warn(format!(
             "on {}, each has only {} of the file, so larger requests are cut to that",
-            units::count(most, "thread"),
-            units::size(share)
+            units::count(max_threads, "thread"),
+            units::size(per_thread)
         ));
     }
     let fewer = std::iter::successors(Some(1), |threads| Some(threads * 4));
     let thread_counts: Vec<usize> = fewer
-        .take_while(|&threads| threads < most)
-        .chain([most])
+        .take_while(|&threads| threads < max_threads)
+        .chain([max_threads])
         .collect();
     let caches = match load.access.direction {
         Direction::Read => &[Cache::Cold, Cache::Cached][..],
@@ -154,7 +155,7 @@ pub fn run(
     let save = |path| {
         let mut file = File::create_new(path)?;
         let written = file.write_all(sweep.chart().as_bytes());
-        // Half a chart would make the next try refuse the name.
+        // Remove a partial chart, or the next try would refuse its name.
         (written.and_then(|()| flush(&file))).inspect_err(|_| drop(std::fs::remove_file(path)))
     };
     let saved = svg.map(|path| save(path).with_context(|| format!("cannot write {}", shown(path))));
@@ -172,20 +173,21 @@ fn measure(
     time: Duration,
 ) -> Result<Point> {
     // A second pass over a cold file might find it cached.
-    let (length, cpu_way) = match cache {
-        Cache::Cold => (Length::OnePassWithin(time), Way::CpuGpu),
-        Cache::Cached => (Length::For(time), Way::CpuCachedGpu),
+    let (length, cpu_type) = match cache {
+        Cache::Cold => (RunLength::OnePassWithin(time), TransferType::CpuGpu),
+        Cache::Cached => (RunLength::For(time), TransferType::CpuCachedGpu),
     };
-    let mut run = |way, length| {
-        (load.way, load.length) = (way, length);
+    let mut run = |transfer_type, length| {
+        (load.transfer_type, load.length) = (transfer_type, length);
         if cache == Cache::Cold {
             datafile::evict(&span.0.plain)?;
         }
         anyhow::Ok(runner::run(engine, load, &[vec![span.clone()]], false)?.remove(0))
     };
-    // The CPU way pins its memory before the clock starts, so let the library's pools grow too.
-    run(Way::CuFile, Length::OnePassWithin(time / 8))?;
-    let (cufile, cpu_gpu) = (run(Way::CuFile, length)?, run(cpu_way, length)?);
+    // The CPU-then-GPU types pin their memory before the clock starts. To be fair, warm up the
+    // library's pools too.
+    run(TransferType::CuFile, RunLength::OnePassWithin(time / 8))?;
+    let (cufile, cpu_gpu) = (run(TransferType::CuFile, length)?, run(cpu_type, length)?);
     let figures = |outcome: &super::Outcome| Figures {
         bytes_per_second: outcome.total.bytes_per_second,
         cpu_seconds_per_gb: outcome.cpu_seconds_per_gb,

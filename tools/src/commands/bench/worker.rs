@@ -1,16 +1,17 @@
-//! One thread of a benchmark: its buffer, its share of the files, and its timed loop.
+//! One thread of a benchmark: its buffer, its parts of the files, and its timed loop.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use crossbeam_utils::CachePadded;
 use gpudio::{Direction, Engine};
 use gpudio_host::numa;
 use hdrhistogram::Histogram;
 
-use super::mover::{Handle, Mover, Operation};
+use super::backend::{Backend, Handle, Operation};
 use super::offsets::Offsets;
-use super::workload::{Job, Length, Memory, Way, Workload};
+use super::workload::{Job, Memory, RunLength, TransferType, Workload};
 use crate::buffer::Buffer;
 use crate::datafile::{Aligned, BLOCK};
 use crate::exit::Status;
@@ -19,15 +20,15 @@ use crate::output::units::{self, MIB};
 use crate::pattern::{Pattern, first_difference};
 
 /// A part of a file, and the requests that remain in it.
-pub struct Share<'a> {
+pub struct FilePart<'a> {
     file: &'a Handle<'a>,
     fresh: Offsets,
     rest: Offsets,
 }
 
-impl<'a> Share<'a> {
-    pub fn new(file: &'a Handle<'a>, offsets: Offsets) -> Share<'a> {
-        Share {
+impl<'a> FilePart<'a> {
+    pub fn new(file: &'a Handle<'a>, offsets: Offsets) -> FilePart<'a> {
+        FilePart {
             file,
             fresh: offsets.clone(),
             rest: offsets,
@@ -35,16 +36,12 @@ impl<'a> Share<'a> {
     }
 }
 
-/// What the threads of one pass have in common. Each sits on a cache line of its own.
+/// The state that the threads of one pass share. Each field has a cache line of its own.
 #[derive(Default)]
 pub struct Shared {
-    pub failed: Padded<AtomicBool>,
-    pub bytes: Padded<AtomicU64>,
+    pub failed: CachePadded<AtomicBool>,
+    pub bytes: CachePadded<AtomicU64>,
 }
-
-#[derive(Default)]
-#[repr(align(128))]
-pub struct Padded<T>(pub T);
 
 /// What one thread did in one pass.
 pub struct Timing {
@@ -58,10 +55,11 @@ pub struct Timing {
 pub struct Worker<'a> {
     pub job: &'a Job,
     load: &'a Workload,
-    // Declared before the buffer, so that its copies end before the memory is freed.
-    mover: Mover<'a>,
+    // The backend is declared before the buffer, so that its copies end before the memory is freed.
+    backend: Backend<'a>,
     buffer: Buffer,
-    shares: Vec<Share<'a>>,
+    parts: Vec<FilePart<'a>>,
+    /// The number of requests in one batch, which is also the number of slots in the buffer.
     pub depth: usize,
     random: fastrand::Rng,
     /// Host copies of one request, for filling and verifying.
@@ -87,8 +85,8 @@ pub fn bind(job: &Job) -> Result<()> {
         return Ok(());
     };
     let mut set = rustix::thread::CpuSet::new();
-    let cpus = cpus.into_iter();
-    cpus.filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU)
+    cpus.into_iter()
+        .filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU)
         .for_each(|cpu| set.set(cpu));
     rustix::thread::sched_setaffinity(None, &set)
         .with_context(|| format!("this process may not run on NUMA node {node}"))
@@ -102,13 +100,13 @@ impl<'a> Worker<'a> {
     pub fn new(
         engine: &Engine,
         (load, job): (&'a Workload, &'a Job),
-        shares: Vec<Share<'a>>,
+        parts: Vec<FilePart<'a>>,
         depth: usize,
     ) -> Result<Worker<'a>> {
         let (len, gpu) = (slot_len(load) * depth as u64, || gpu::find(job.gpu));
         let allocate = |len: usize| {
             anyhow::Ok(match load.memory {
-                Memory::Device | Memory::Virtual if load.way == Way::CpuOnly => {
+                Memory::Device | Memory::Virtual if load.transfer_type == TransferType::CpuOnly => {
                     Buffer::host(Aligned::new(len)?)
                 }
                 Memory::Device => Buffer::device(gpu()?.alloc(len)?),
@@ -131,15 +129,15 @@ impl<'a> Worker<'a> {
                 )?;
             }
         }
-        if load.register && load.way.uses_library() {
+        if load.register && load.transfer_type.uses_library() {
             buffer = buffer.registered(engine)?;
         }
         Ok(Worker {
             job,
             load,
-            mover: Mover::new(load.way, &gpu, load.io_sizes.max)?,
+            backend: Backend::new(load.transfer_type, &gpu, load.io_sizes.max)?,
             buffer,
-            shares,
+            parts,
             depth,
             random: fastrand::Rng::with_seed(load.seed),
             scratch: Default::default(),
@@ -148,8 +146,8 @@ impl<'a> Worker<'a> {
 
     /// Makes the next pass visit the ranges of the last one.
     pub fn rewind(&mut self) {
-        for share in &mut self.shares {
-            share.rest = share.fresh.up_to(&share.rest);
+        for part in &mut self.parts {
+            part.rest = part.fresh.up_to(&part.rest);
         }
     }
 
@@ -157,25 +155,25 @@ impl<'a> Worker<'a> {
         &mut self,
         engine: &Engine,
         direction: Direction,
-        length: Length,
+        length: RunLength,
         shared: &Shared,
     ) -> Result<Timing> {
         let mut latency = Histogram::new(3)?;
         let (mut bytes, mut unreported, mut batch) = (0, 0, Vec::with_capacity(self.depth));
         let start = Instant::now();
         let deadline = length.time().map(|time| start + time);
-        while !shared.failed.0.load(Relaxed) && self.next_batch(direction, &mut batch) {
+        while !shared.failed.load(Relaxed) && self.next_batch(direction, &mut batch) {
             batch.iter().try_for_each(|op| self.prepare(op))?;
             let before = Instant::now();
-            let ends = self.mover.run(engine, &mut self.buffer, &batch)?;
+            let ends = self.backend.run(engine, &mut self.buffer, &batch)?;
             let after = Instant::now();
-            // A lone request lasts until its caller knows of the end.
+            // A single request's latency lasts until the call returns, as its caller would see it.
             let ends = if ends.len() > 1 { &ends[..] } else { &[after] };
             for end in ends {
                 latency.record((*end - before).as_nanos() as u64)?;
             }
             if self.load.verify && direction == Direction::Read {
-                self.mover.finish()?;
+                self.backend.finish()?;
                 batch.iter().try_for_each(|op| self.verify(op))?;
             }
             let moved: u64 = batch.iter().map(Operation::len).sum();
@@ -183,14 +181,13 @@ impl<'a> Worker<'a> {
             if unreported >= MIB {
                 shared
                     .bytes
-                    .0
                     .fetch_add(std::mem::take(&mut unreported), Relaxed);
             }
             if deadline.is_some_and(|deadline| after >= deadline) {
                 break;
             }
         }
-        self.mover.finish()?;
+        self.backend.finish()?;
         Ok(Timing {
             bytes,
             start,
@@ -199,15 +196,16 @@ impl<'a> Worker<'a> {
         })
     }
 
-    /// Draws a request for each slot, from the shares in turn. Returns whether there was any.
+    /// Fills `batch` with a request for each slot, taken from the parts in turn. Returns false if
+    /// none is left.
     fn next_batch(&mut self, direction: Direction, batch: &mut Vec<Operation<'a>>) -> bool {
         batch.clear();
-        let (count, read_percent) = (self.shares.len(), self.load.read_percent);
+        let (count, read_percent) = (self.parts.len(), self.load.read_percent);
         for slot in 0..self.depth {
-            let share = &mut self.shares[slot % count];
+            let part = &mut self.parts[slot % count];
             let is_read = read_percent > 0 && self.random.u8(0..100) < read_percent;
-            batch.extend(share.rest.next().map(|range| Operation {
-                file: share.file,
+            batch.extend(part.rest.next().map(|range| Operation {
+                file: part.file,
                 direction: if is_read { Direction::Read } else { direction },
                 range,
                 slot: slot as u64 * slot_len(self.load),
@@ -216,7 +214,8 @@ impl<'a> Worker<'a> {
         !batch.is_empty()
     }
 
-    /// Puts into the slot what a write must carry, or what a verified read must replace.
+    /// Fills the slot with the data for a write. Before a verified read it fills in wrong data, so
+    /// that a read which moves nothing is caught.
     fn prepare(&mut self, op: &Operation) -> Result<()> {
         let content = match op.direction {
             Direction::Write if self.load.verify => Pattern(self.load.seed),

@@ -13,9 +13,9 @@ pub const MAX_THREADS: usize = 1024;
 pub const MAX_BATCH: usize = 4096;
 const MAX_IO_SIZE: u64 = 64 * GIB;
 
-/// gdsio's `-x`.
+/// The calls that move the data: gdsio's `-x`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum TransferType {
     CuFile,
     CpuOnly,
     CpuGpu,
@@ -26,37 +26,37 @@ pub enum Way {
     BatchStream,
 }
 
-impl Way {
+impl TransferType {
     /// The name in gdsio's result line.
     pub fn label(self) -> &'static str {
         match self {
-            Way::CuFile => "GPUD",
-            Way::CpuOnly => "CPUONLY",
-            Way::CpuGpu => "CPU_GPU",
-            Way::CpuAsyncGpu => "CPU_ASYNC_GPU",
-            Way::CpuCachedGpu => "CPU_CACHED_GPU",
-            Way::Stream => "ASYNC",
-            Way::Batch => "GPU_BATCH",
-            Way::BatchStream => "GPU_BATCH_STREAM",
+            TransferType::CuFile => "GPUD",
+            TransferType::CpuOnly => "CPUONLY",
+            TransferType::CpuGpu => "CPU_GPU",
+            TransferType::CpuAsyncGpu => "CPU_ASYNC_GPU",
+            TransferType::CpuCachedGpu => "CPU_CACHED_GPU",
+            TransferType::Stream => "ASYNC",
+            TransferType::Batch => "GPU_BATCH",
+            TransferType::BatchStream => "GPU_BATCH_STREAM",
         }
     }
 
     pub fn is_batch(self) -> bool {
-        matches!(self, Way::Batch | Way::BatchStream)
+        matches!(self, TransferType::Batch | TransferType::BatchStream)
     }
 
     /// Whether the I/O goes through the library, not through plain system calls.
     pub fn uses_library(self) -> bool {
-        matches!(self, Way::CuFile | Way::Stream) || self.is_batch()
+        matches!(self, TransferType::CuFile | TransferType::Stream) || self.is_batch()
     }
 }
 
-impl FromStr for Way {
+impl FromStr for TransferType {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Way, String> {
-        use Way::*;
-        let ways = [
+    fn from_str(text: &str) -> Result<TransferType, String> {
+        use TransferType::*;
+        let types = [
             CuFile,
             CpuOnly,
             CpuGpu,
@@ -66,11 +66,11 @@ impl FromStr for Way {
             Batch,
             BatchStream,
         ];
-        numbered(text, &ways, "transfer type")
+        numbered(text, &types, "transfer type")
     }
 }
 
-/// gdsio's `-m`.
+/// The kind of memory that holds the buffers: gdsio's `-m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
     Device,
@@ -99,7 +99,7 @@ fn numbered<T: Copy>(text: &str, all: &[T], what: &str) -> Result<T, String> {
     found.copied().ok_or_else(wrong)
 }
 
-/// gdsio's `-I`.
+/// The direction and the order of the requests: gdsio's `-I`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub direction: Direction,
@@ -137,7 +137,7 @@ impl FromStr for Access {
     }
 }
 
-/// gdsio's `-i`: requests cycle from `min` to `max`.
+/// The sizes of the requests, which cycle from `min` to `max`: gdsio's `-i`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct IoSizes {
     pub min: u64,
@@ -202,7 +202,7 @@ pub struct Job {
     pub gpu: usize,
     pub numa_node: NumaNode,
     pub threads: usize,
-    /// Bytes of each file; when absent, all that lies past `offset`.
+    /// The bytes to cover in each file. When absent, the job covers all that lies past `offset`.
     pub size: Option<u64>,
     /// Whether the job's own section of a job file gave `size`, rather than `[global]` or `-s`.
     pub has_own_size: bool,
@@ -224,10 +224,11 @@ impl Job {
     }
 }
 
+/// A whole benchmark: its jobs, and the options that they share.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Workload {
     pub jobs: Vec<Job>,
-    pub way: Way,
+    pub transfer_type: TransferType,
     pub access: Access,
     pub io_sizes: IoSizes,
     pub memory: Memory,
@@ -236,7 +237,7 @@ pub struct Workload {
     pub batch: Option<usize>,
     /// The share of a batch of writes that is turned into reads.
     pub read_percent: u8,
-    pub length: Length,
+    pub length: RunLength,
     pub verify: bool,
     pub seed: u64,
     /// Random offsets are multiples of this.
@@ -249,19 +250,19 @@ pub struct Workload {
 
 /// When a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Length {
+pub enum RunLength {
     OnePass,
-    /// After one pass or this time, whichever comes first.
+    /// The run ends after one pass or after this time, whichever comes first.
     OnePassWithin(Duration),
-    /// After this time, starting over as often as needed.
+    /// The run ends after this time, and starts over as often as needed.
     For(Duration),
 }
 
-impl Length {
+impl RunLength {
     pub fn time(self) -> Option<Duration> {
         match self {
-            Length::OnePass => None,
-            Length::OnePassWithin(time) | Length::For(time) => Some(time),
+            RunLength::OnePass => None,
+            RunLength::OnePassWithin(time) | RunLength::For(time) => Some(time),
         }
     }
 }
@@ -270,14 +271,14 @@ impl Default for Workload {
     fn default() -> Workload {
         Workload {
             jobs: Vec::new(),
-            way: Way::CuFile,
+            transfer_type: TransferType::CuFile,
             access: Access::READ,
             io_sizes: IoSizes::fixed(MIB),
             memory: Memory::Device,
             register: true,
             batch: None,
             read_percent: 0,
-            length: Length::OnePass,
+            length: RunLength::OnePass,
             verify: false,
             seed: 0,
             alignment: BLOCK,
@@ -288,12 +289,12 @@ impl Default for Workload {
     }
 }
 
-/// gdsio's `-T`, where 0 means one pass.
-pub fn parse_length(text: &str) -> Result<Length, String> {
+/// Parses gdsio's `-T`, where 0 means one pass.
+pub fn parse_run_length(text: &str) -> Result<RunLength, String> {
     match text.trim_end_matches('s').trim().parse::<f64>() {
-        Ok(0.0) => Ok(Length::OnePass),
+        Ok(0.0) => Ok(RunLength::OnePass),
         Ok(seconds) if (0.0..=1e7).contains(&seconds) => {
-            Ok(Length::For(Duration::from_secs_f64(seconds)))
+            Ok(RunLength::For(Duration::from_secs_f64(seconds)))
         }
         _ => Err(format!("{text:?} is not a time from 0 to 10000000 seconds")),
     }
@@ -312,12 +313,12 @@ fn parse_count(text: &str, limit: usize) -> Result<usize, String> {
     count.ok_or_else(|| format!("{text:?} is not a number from 1 to {limit}"))
 }
 
-/// gdsio's `-a`, where 0 means the default.
+/// Parses gdsio's `-a`, where 0 means the default.
 pub fn parse_alignment(text: &str) -> Result<u64, String> {
     parse_size(text).map(|size| if size == 0 { BLOCK } else { size })
 }
 
-/// gdsio's `-n`. Scripts pass on the -1 that sysfs gives for a device without a node.
+/// Parses gdsio's `-n`. Scripts pass on the -1 that sysfs gives for a device without a node.
 pub fn parse_node(text: &str) -> Result<NumaNode, String> {
     let wrong = |_| format!("{text:?} is not a NUMA node: use its number, or -1 for any");
     (text != "-1")

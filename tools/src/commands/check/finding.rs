@@ -10,10 +10,10 @@ use crate::output::{Page, bad, caution, good};
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
-    /// Worth knowing; it costs nothing by itself.
+    /// The finding is worth knowing, but costs nothing by itself.
     Note,
     Unknown,
-    /// Possible, but slower than it could be.
+    /// I/O works, but is slower than it could be.
     Slower,
     /// Peer-to-peer I/O is possible, once a command has been run.
     Todo,
@@ -33,6 +33,7 @@ pub struct Finding {
 }
 
 impl Level {
+    /// A finding of this level, without a fix.
     pub fn says(self, id: &'static str, text: impl Display) -> Finding {
         Finding {
             id,

@@ -9,13 +9,13 @@ use gpudio::kernel::Refusal;
 use super::finding::{Finding, Level, grouped};
 use crate::gpu;
 use crate::host::Host;
-use crate::host::driver::{Doubt, Driver};
+use crate::host::driver::{Driver, DriverWarning};
 use crate::host::pairing::{Path, Reach};
 use crate::host::pci::{Device, Role};
 use crate::output::listed;
 use crate::output::units::{self, GIB, MIB};
 
-/// Below this, a GPU's BAR holds few of a program's buffers.
+/// A BAR below this size holds few of a program's buffers.
 const SMALL_BAR: u64 = GIB;
 
 pub fn gpus(host: &Host) -> Vec<Finding> {
@@ -73,10 +73,10 @@ pub fn gpus(host: &Host) -> Vec<Finding> {
 
 fn driver_findings(driver: &Driver) -> Vec<Finding> {
     let mut found = Vec::new();
-    // The finding on dma-bufs tells of a proprietary driver.
+    // A proprietary driver is already reported by the `dma_buf` finding.
     if driver.is_open {
-        found.push(match driver.doubt() {
-            Some(Doubt { cause, fix }) => Level::Unknown.says("driver_series", cause).fix(fix),
+        found.push(match driver.warning() {
+            Some(DriverWarning { cause, fix }) => Level::Unknown.says("driver_series", cause).fix(fix),
             None => Level::Ok.says(
                 "driver_series",
                 "gpudio.ko is written for this series, but tested only on a stand-in for the driver",
@@ -117,7 +117,8 @@ fn no_export(names: &str, is_open: Option<bool>) -> Finding {
     })
 }
 
-/// Really exports memory, from one GPU of each model, since each costs a context.
+/// Tells for each GPU whether it can export memory as a dma-buf, by trying. Only one GPU of each
+/// model is tried, since each try creates a CUDA context.
 pub fn try_exports(gpus: &[Gpu]) -> Vec<Result<bool, cuda::Error>> {
     let mut by_model = BTreeMap::new();
     let try_export = |gpu: &Gpu| {
@@ -155,14 +156,15 @@ fn exports(gpus: &[Gpu], is_open: Option<bool>) -> Vec<Finding> {
     grouped(results).into_iter().map(judge).collect()
 }
 
-/// Idle devices lower their link's speed, so only its width tells of a fault.
+/// A finding, if a device uses fewer lanes than it has. The link's speed is not checked, because
+/// idle devices lower it.
 fn narrow_link(name: &str, device: &Device) -> Option<Finding> {
-    let (now, most) = (device.link?.lanes, device.max_link?.lanes);
-    (now < most).then(|| {
+    let (now, max) = (device.link?.lanes, device.max_link?.lanes);
+    (now < max).then(|| {
         Level::Slower
             .says(
                 "link_width",
-                format!("{name} uses {now} of its {most} PCIe lanes"),
+                format!("{name} uses {now} of its {max} PCIe lanes"),
             )
             .fix("move it to a wider slot, or reseat it")
     })
@@ -172,7 +174,8 @@ fn peers(host: &Host) -> impl Iterator<Item = &Device> {
     (host.pci.with_role(Role::Nvme)).chain(host.pci.with_role(Role::Rdma))
 }
 
-/// The switch ports whose ACS sends a drive's or an adapter's traffic to a GPU the long way round.
+/// The switch ports whose ACS sends a drive's or an adapter's traffic to a GPU through the host
+/// bridge.
 pub fn redirecting_ports(host: &Host) -> BTreeSet<String> {
     let paths = peers(host).flat_map(|peer| host.gpus().map(|gpu| host.path(gpu, peer)));
     paths.flat_map(|path| path.redirecting_ports).collect()
@@ -219,14 +222,15 @@ pub fn fabric(host: &Host) -> Vec<Finding> {
         let places: Vec<String> = (grouped(placed).iter())
             .map(|(names, node)| format!("{names} on node {node}"))
             .collect();
-        found.push(match places.is_empty() && host.gpus().next().is_some() {
-            true => Level::Slower
+        found.push(if places.is_empty() && host.gpus().next().is_some() {
+            Level::Slower
                 .says(
                     "numa",
                     format!("{nodes} NUMA nodes, and the GPUs' own is unknown"),
                 )
-                .fix("have the firmware or the hypervisor report the GPUs' NUMA node"),
-            false => Level::Ok.says("numa", format!("{nodes} NUMA nodes; {}", places.join("; "))),
+                .fix("have the firmware or the hypervisor report the GPUs' NUMA node")
+        } else {
+            Level::Ok.says("numa", format!("{nodes} NUMA nodes; {}", places.join("; ")))
         });
     } else if nodes == 1 {
         found.push(Level::Ok.says("numa", "one NUMA node"));
@@ -292,9 +296,10 @@ pub fn drives(host: &Host) -> Vec<Finding> {
             "drive",
             "there is no NVMe drive or RDMA adapter on the PCIe bus",
         );
-        found.push(finding.fix(match host.machine.is_virtual {
-            true => "use an instance with local NVMe, or pass an NVMe controller through",
-            false => "add an NVMe drive",
+        found.push(finding.fix(if host.machine.is_virtual {
+            "use an instance with local NVMe, or pass an NVMe controller through"
+        } else {
+            "add an NVMe drive"
         }));
     }
     found

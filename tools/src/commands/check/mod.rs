@@ -17,7 +17,7 @@ use crate::output::units::parse_size;
 use crate::output::{Format, Page, Report, bad, caution, good, listed};
 use finding::{Finding, Level};
 pub use hardware::{redirecting_ports, try_exports};
-use mounts::Standing;
+use mounts::MountStatus;
 use round_trip::RoundTrips;
 
 /// Check this host, and say how to fix what stands in the way
@@ -79,7 +79,7 @@ struct Section {
 pub struct Check {
     pub verdict: Verdict,
     sections: Vec<Section>,
-    mounts: Vec<Standing>,
+    mounts: Vec<MountStatus>,
     round_trips: Option<RoundTrips>,
     /// Whether `--require` holds, if it was given.
     requirement_met: Option<bool>,
@@ -139,7 +139,7 @@ impl Check {
         ];
         let mut sections = sections.map(|(name, findings)| Section { name, findings });
         if verdict(&sections, &mounts) != Verdict::Direct {
-            // With no peer-to-peer path, nothing is left for the I/O to take.
+            // With compatibility mode off and no peer-to-peer path either, no route is left.
             let findings = sections.iter_mut().flat_map(|one| &mut one.findings);
             let compat_off = findings.filter(|finding| finding.id == "allow_compat_mode");
             compat_off.for_each(|finding| finding.level = Level::Broken);
@@ -153,7 +153,8 @@ impl Check {
         })
     }
 
-    /// Whether some mount goes peer to peer: one over fabrics, or else one on local drives.
+    /// Whether some mount goes peer to peer. `over_fabrics` selects mounts on NVMe-oF, or on local
+    /// drives.
     pub fn goes_direct(&self, over_fabrics: bool) -> bool {
         let mut enabled = self.mounts.iter().filter(|mount| !mount.gpus.is_empty());
         self.verdict == Verdict::Direct && enabled.any(|mount| mount.uses_fabrics == over_fabrics)
@@ -167,9 +168,10 @@ impl Check {
     }
 }
 
-fn verdict(sections: &[Section], mounts: &[Standing]) -> Verdict {
+fn verdict(sections: &[Section], mounts: &[MountStatus]) -> Verdict {
     let all = || sections.iter().flat_map(|section| &section.findings);
-    // A drive counts through its mounts, and a GPU that does not export only if none does.
+    // Findings about one drive or mount are not general, since the mounts' own status covers them.
+    // A GPU that cannot export memory counts only if no GPU can.
     let some_gpu_exports = all().any(|f| f.id == "dma_buf" && f.level != Level::NoDirect);
     let is_general = |f: &&Finding| match f.id {
         "drive" | "mount" => false,
@@ -203,7 +205,7 @@ impl Report for Check {
                 .for_each(|finding| finding.render(page));
         }
         page.gap();
-        let mounts = |keep: fn(&Standing) -> bool| {
+        let mounts = |keep: fn(&MountStatus) -> bool| {
             listed(self.mounts.iter().filter(|m| keep(m)).map(|m| &m.path))
         };
         let summary = match self.verdict {

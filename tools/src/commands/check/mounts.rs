@@ -20,15 +20,15 @@ use crate::host::verdicts;
 use crate::output::{Shown, listed, shown};
 use crate::repair::Damage;
 
-/// A mount's own standing, whatever else on the host is in the way.
+/// Whether one mount can go peer to peer, leaving aside what else on the host is in the way.
 #[derive(Serialize)]
-pub struct Standing {
+pub struct MountStatus {
     pub path: Shown,
     file_system: String,
     volume: Option<String>,
-    /// The GPUs that it is enabled for.
+    /// The GPUs that the mount is enabled for.
     pub gpus: Vec<String>,
-    /// Why it is enabled for none, or why it cannot be written peer to peer.
+    /// Why the mount is enabled for no GPU, or why it cannot be written peer to peer.
     reason: Option<Reason>,
     #[serde(skip)]
     pub uses_fabrics: bool,
@@ -41,14 +41,14 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
     let mut mounts: Vec<Mount> = Vec::new();
     for path in paths {
         let missing = || format!("cannot use {}", shown(path));
-        // A file system whose drive has gone may fail even this.
+        // On a file system whose drive has gone, even `stat` may fail.
         if Damage::at(path).is_none() {
             path.metadata().with_context(missing)?;
         }
         mounts.push(mounts::holding(path).with_context(missing)?);
     }
     if paths.is_empty() {
-        // A mount hides the earlier ones at its place, and containers mount single files.
+        // Skip mounts that a later one hides, and the single files that containers mount.
         let is_visible = |(index, mount): &(usize, &Mount)| {
             host.mounts[index + 1..]
                 .iter()
@@ -56,7 +56,7 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
         };
         for (_, mount) in host.mounts.iter().enumerate().filter(is_visible) {
             let is_new = mounts.iter().all(|other| other.device != mount.device);
-            // Asking a network file system could hang.
+            // Only mounts of a device are looked at, because `stat` on a network could hang.
             let is_file = || {
                 mount.source.starts_with("/dev") && host.root.join(&mount.point).path().is_file()
             };
@@ -68,16 +68,16 @@ pub fn chosen(host: &Host, paths: &[PathBuf]) -> Result<Vec<Mount>> {
     Ok(mounts)
 }
 
-pub fn judge(host: &Host, mounts: &[Mount], deny: &DenyList) -> Vec<Standing> {
+pub fn judge(host: &Host, mounts: &[Mount], deny: &DenyList) -> Vec<MountStatus> {
     let pairs = host.root.is_live_root().then(sysfs::pairs);
     let pairs = pairs.and_then(Result::ok).unwrap_or_default();
     mounts
         .iter()
-        .map(|mount| standing(host, mount, deny, &pairs))
+        .map(|mount| status_of(host, mount, deny, &pairs))
         .collect()
 }
 
-fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Standing {
+fn status_of(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> MountStatus {
     let volume = mounts::volume(&host.root, mount);
     let mut title = format!("{} ({}", shown(&mount.point), mount.kind);
     if let Some(volume) = &volume {
@@ -142,7 +142,7 @@ fn standing(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Stan
             reason.map(|reason| fix_on(reason, &mount.point, volume.as_ref())),
         ),
     };
-    Standing {
+    MountStatus {
         path: shown(&mount.point),
         file_system: mount.kind.clone(),
         uses_fabrics: volume.as_ref().is_some_and(Block::uses_fabrics),
@@ -163,7 +163,7 @@ fn gpu_name(host: &Host, pair: &Pair) -> String {
         .map_or(address, |gpu| host.gpu_name(gpu))
 }
 
-/// Those of a volume's pairs that the module serves; at least one.
+/// Those of a volume's pairs that the module serves, or else the reason why it serves none.
 fn enabled_pairs<'a>(
     host: &Host,
     volume: &Block,

@@ -87,7 +87,7 @@ pub fn run(host: &Host, folder: &Path, size: u64, wanted: &[String]) -> Result<R
             let directions = Direction::ALL.into_iter();
             for direction in directions.filter(|&d| (route, d) != (Route::Mapped, Direction::Write))
             {
-                let result = travel(
+                let result = transfer_and_compare(
                     (&engine, &file),
                     &scratch,
                     &mut buffer,
@@ -169,8 +169,9 @@ pub fn run(host: &Host, folder: &Path, size: u64, wanted: &[String]) -> Result<R
     })
 }
 
-/// Moves new data one way by a route. The CPU sets up one end and checks the other.
-fn travel(
+/// Moves new data in one direction by one route. The CPU fills the source and checks the
+/// destination.
+fn transfer_and_compare(
     library: (&Engine, &gpudio::File),
     scratch: &DataFile,
     buffer: &mut Buffer,
@@ -291,14 +292,10 @@ impl RoundTrips {
             page.table(4, &table);
         }
         page.gap();
-        page.line(match self.is_intact() {
-            true => {
-                "  Every byte arrived. The speeds are of one first try; `gpudio bench` measures."
-                    .into()
-            }
-            false => bad(
-                "  Data was lost. Run `sudo gpudio disable` on this path, and report this summary.",
-            ),
+        page.line(if self.is_intact() {
+            "  Every byte arrived. The speeds are of one first try; `gpudio bench` measures.".into()
+        } else {
+            bad("  Data was lost. Run `sudo gpudio disable` on this path, and report this summary.")
         });
     }
 }

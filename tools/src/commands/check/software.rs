@@ -39,10 +39,12 @@ pub fn kernel(host: &Host) -> Vec<Finding> {
         None => options(Level::Ok, "can run gpudio.ko"),
     }];
     let can_load = found[0].level != Level::NoDirect;
-    let opened = match host.root.is_live_root() {
-        true => Module::open().map(drop),
-        false if is_loaded => Ok(()),
-        false => Err(OpenError::NotLoaded),
+    let opened = if host.root.is_live_root() {
+        Module::open().map(drop)
+    } else if is_loaded {
+        Ok(())
+    } else {
+        Err(OpenError::NotLoaded)
     };
     match opened.as_ref().map_err(Reason::from) {
         Ok(()) => found.push(Level::Ok.says("module", "gpudio.ko is loaded")),
@@ -87,15 +89,14 @@ fn allows_io_uring(host: &Host) -> bool {
     if !host.root.is_live_root() {
         return host.root.number("proc/sys/kernel/io_uring_disabled") != Some(2);
     }
-    // SAFETY: with a null pointer the call creates nothing; it fails with EFAULT if it is allowed.
-    unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, std::ptr::null::<u8>()) };
-    std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+    io_uring::IoUring::new(1).is_ok()
 }
 
 pub fn load_settings(host: &Host) -> Result<Loaded, SettingsError> {
-    match host.root.is_live_root() {
-        true => Settings::load(),
-        false => Loaded::from_sources(Some(host.root.join("etc/cufile.json").path()), |_| None),
+    if host.root.is_live_root() {
+        Settings::load()
+    } else {
+        Loaded::from_sources(Some(host.root.join("etc/cufile.json").path()), |_| None)
     }
 }
 
@@ -175,17 +176,18 @@ pub fn clients(host: &Host, has_settings_file: bool) -> Vec<Finding> {
                 .fix("build it with `make`, or install it in lib/gpudio beside this program's bin"),
         });
     }
-    found.push(match host.root.has(NVIDIA_FS_NAME) {
-        true => Level::Ok.says(
+    found.push(if host.root.has(NVIDIA_FS_NAME) {
+        Level::Ok.says(
             "fastsafetensors",
             format!("fastsafetensors finds {NVIDIA_FS_NAME}"),
-        ),
-        false => Level::Slower
+        )
+    } else {
+        Level::Slower
             .says(
                 "fastsafetensors",
                 format!("fastsafetensors skips cuFile, because there is no {NVIDIA_FS_NAME}"),
             )
-            .fix("`sudo gpudio load --nvidia-fs-name --no-module`"),
+            .fix("`sudo gpudio load --nvidia-fs-name --no-module`")
     });
     found.push(kvikio(host, has_settings_file));
     found

@@ -1,6 +1,6 @@
 //! `gpudio enable`: proves a volume with each GPU, and records the verdicts in the module.
 
-pub mod orders;
+pub mod overrides;
 pub mod saved;
 
 use std::fs::File;
@@ -17,14 +17,14 @@ use crate::advice::fix_for;
 use crate::exit::Status;
 use crate::host::block::{Block, volume_number};
 use crate::host::mounts;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::{
     Format, Page, Report, Shown, bad, caution, good, listed, progress, shown, warn,
 };
-use crate::proof::{CHANGED, Setback, Subject};
+use crate::proof::{CHANGED, ProofError, ProofTarget};
 use crate::repair::{Damage, idle_member_fix};
 use crate::{gpu, lock};
-use orders::{Orders, Scope};
+use overrides::{Overrides, Scope};
 use saved::Volume;
 
 /// Prove that data really moves between a volume and the GPUs, then allow it
@@ -79,7 +79,7 @@ impl OptIns {
     }
 }
 
-/// Who wants a volume proved. Only root in person may overrule `gpudio disable`.
+/// Who wants a volume proved. `gpudio enable` may undo a `gpudio disable`, but the watcher may not.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
     Root,
@@ -89,7 +89,8 @@ pub enum Caller {
 #[derive(Default, Serialize)]
 pub struct Enabled {
     volumes: Vec<VolumeResult>,
-    /// Always false, since the module leaves cache types alone. The JSON keeps its keys.
+    /// This is always false, since the module leaves cache types alone. It remains because scripts
+    /// may read every key of the JSON.
     write_combining_risk: bool,
     saved: bool,
 }
@@ -174,9 +175,9 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
                 volumes.push(volume);
             })?;
         }
-        orders::give(&orders::saved_at(&path, device_of(&path)), &gpus, false)?;
+        overrides::record(&overrides::saved_at(&path, device_of(&path)), &gpus, false)?;
     } else {
-        orders::give(&[Scope::All], &[], false)?;
+        overrides::record(&[Scope::All], &[], false)?;
         // One volume that is missing must not cost the others their direct route.
         for volume in saved::load(saved::FILE.as_ref())? {
             let own = enable_for_root(&module, &volume, &mut report).unwrap_or_else(|error| {
@@ -194,19 +195,19 @@ fn device_of(path: &Path) -> Option<DeviceNumber> {
     Some(volume_number(&path.metadata().ok()?))
 }
 
-/// Waits until no other proof runs on the volume. Two would compete for its free space, and the
-/// watcher's verdict could replace root's.
-pub fn take_turn(path: &Path) -> Option<File> {
+/// Takes the volume's lock, so that only one proof runs on it at a time. Two would compete for its
+/// free space, and the watcher's verdict could replace root's.
+pub fn lock_volume(path: &Path) -> Option<File> {
     lock::take(&format!("proof-{}", device_of(path)?))
 }
 
 fn enable_for_root(module: &Module, volume: &Volume, report: &mut Enabled) -> Result<Status> {
-    let _turn = take_turn(&volume.path);
+    let _lock = lock_volume(&volume.path);
     let gpus = gpu::chosen(&volume.gpus)?;
     enable(module, volume, &gpus, Caller::Root, report)
 }
 
-/// Proves a volume with each of `gpus`. The caller has taken its turn.
+/// Proves a volume with each of `gpus`. The caller must hold [`lock_volume`].
 pub fn enable(
     module: &Module,
     volume: &Volume,
@@ -228,16 +229,16 @@ pub fn enable(
             fix: Some(damage.fix.clone()),
             ..PairResult::new(gpu, PairVerdict::Refused)
         };
-        let block = device_of(&volume.path).and_then(|n| Block::numbered(&Node::live(), n));
+        let block = device_of(&volume.path).and_then(|n| Block::numbered(&SysPath::live(), n));
         (block, gpus.iter().map(refuse).collect())
     } else {
-        let subject = Subject::at(&volume.path)?;
+        let target = ProofTarget::at(&volume.path)?;
         let bar = progress::steps(gpus.len() as u64, "proving");
         let pairs = bar
             .wrap_iter(gpus.iter())
-            .map(|gpu| prove(module, &subject, gpu, volume, caller));
+            .map(|gpu| prove(module, &target, gpu, volume, caller));
         let pairs = pairs.collect::<Result<_>>()?;
-        (subject.volume, pairs)
+        (target.volume, pairs)
     };
     // On a large host some GPUs are out of any one drive's reach, and that is no failure.
     let excused =
@@ -256,19 +257,19 @@ pub fn enable(
 /// Proves one pair and records the verdict.
 fn prove(
     module: &Module,
-    subject: &Subject,
+    target: &ProofTarget,
     gpu: &Gpu,
     volume: &Volume,
     caller: Caller,
 ) -> Result<PairResult> {
-    let (allowed, block) = (volume.opt_ins.flags(), subject.volume.as_ref());
+    let (allowed, block) = (volume.opt_ins.flags(), target.volume.as_ref());
     let pair = gpu.pci_address().zip(block.map(|block| block.number));
     let record = |flags, layout| {
         let (address, number) = pair.context("the pair has no address")?;
-        let _lock = orders::lock();
+        let _lock = overrides::lock();
         ensure!(
             caller == Caller::Root
-                || !Orders::load()?.forbid(&volume.path, Some(number), Some(address)),
+                || !Overrides::load()?.is_disabled(&volume.path, Some(number), Some(address)),
             "root disabled the volume during the proof"
         );
         sysfs::enable(address, number, flags, layout).map_err(|error| match error.kind() {
@@ -282,14 +283,14 @@ fn prove(
         fix: reason.map(|reason| fix_for(reason, &volume.path)),
         ..PairResult::new(gpu, verdict)
     };
-    Ok(match subject.prove(module, gpu, allowed) {
+    Ok(match target.prove(module, gpu, allowed) {
         Ok(proof) => {
             record(proof.flags, Some(proof.layout))?;
             let verdict = match proof.no_writes {
                 None => PairVerdict::ReadWrite,
                 Some(_) => PairVerdict::ReadOnly,
             };
-            let without_writes = block.filter(|_| proof.flags.read_only && subject.is_writable());
+            let without_writes = block.filter(|_| proof.flags.read_only && target.is_writable());
             PairResult {
                 legs: proof.legs,
                 detail: proof.no_writes,
@@ -297,7 +298,7 @@ fn prove(
                 ..PairResult::new(gpu, verdict)
             }
         }
-        Err(Setback::Lost(detail)) => {
+        Err(ProofError::DataLost(detail)) => {
             let mut flags = allowed;
             flags.failed = true;
             record(flags, None)?;
@@ -307,11 +308,11 @@ fn prove(
                 detail,
             )
         }
-        Err(Setback::Refused(reason)) => {
+        Err(ProofError::Refused(reason)) => {
             not_enabled(PairVerdict::Refused, Some(reason), reason.to_string())
         }
-        Err(Setback::Unprovable(detail)) => not_enabled(PairVerdict::Refused, None, detail),
-        Err(Setback::Error(error)) => return Err(error),
+        Err(ProofError::Unprovable(detail)) => not_enabled(PairVerdict::Refused, None, detail),
+        Err(ProofError::Error(error)) => return Err(error),
     })
 }
 

@@ -21,20 +21,21 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
     pub path: PathBuf,
-    /// The mount that must hold the path, lest the volume below an empty mount point be enabled.
+    /// The mount point that must hold the path. If nothing is mounted there, the volume underneath
+    /// must not be enabled by mistake.
     pub mount: Option<PathBuf>,
-    /// PCI addresses; empty for every GPU.
+    /// The PCI addresses of the GPUs to enable. An empty list means every GPU.
     #[serde(default)]
     pub gpus: Vec<String>,
     #[serde(flatten)]
     pub opt_ins: OptIns,
-    /// Keys of later versions, which are kept.
+    /// Keys that a later version wrote. They are kept when the file is saved.
     #[serde(flatten)]
     pub other: Map<String, Value>,
 }
 
 impl Volume {
-    /// The GPUs that it is saved for by name.
+    /// The GPUs that the entry names.
     pub fn addresses(&self) -> Vec<PciAddress> {
         self.gpus
             .iter()
@@ -42,7 +43,7 @@ impl Volume {
             .collect()
     }
 
-    /// The topmost mount at its mount point.
+    /// The mount that holds the volume now. Of several at its mount point, that is the last.
     pub fn mounted<'a>(&self, mounts: &'a [Mount]) -> Option<&'a Mount> {
         match &self.mount {
             Some(point) => mounts.iter().rfind(|mount| mount.point == *point),
@@ -50,8 +51,9 @@ impl Volume {
         }
     }
 
-    /// The device that it is on now. The mount table tells: a look into the file system itself could
-    /// hang, start an automount or make an `umount` fail.
+    /// The block device that the volume is on now. This comes from the mount table, because a
+    /// `stat` in the file system could hang, start an automount or make an `umount` fail. Only a
+    /// device node is looked at.
     pub fn device(&self, mounts: &[Mount]) -> Option<DeviceNumber> {
         let mount = self.mounted(mounts)?;
         if matches!(mount.kind.as_str(), "devtmpfs" | "tmpfs") {

@@ -35,7 +35,8 @@ pub fn find() -> Result<PathBuf> {
     })
 }
 
-/// A shared prefix such as a conda environment may hold NVIDIA's library under the same name.
+/// Whether a file is gpudio's library. A shared prefix, such as a conda environment, may hold
+/// NVIDIA's under the same name.
 pub fn is_ours(library: &Path) -> bool {
     // Exported names lie near the start of the file.
     let mut start = Vec::new();
@@ -46,7 +47,8 @@ pub fn is_ours(library: &Path) -> bool {
             .any(|name| name == MARK)
 }
 
-/// Preloads the library and puts its folder first. Either alone loses with some client.
+/// Adds the library to `LD_PRELOAD`, and its folder to the front of `LD_LIBRARY_PATH`. Both are
+/// needed, because with either alone some client still loads NVIDIA's library.
 pub fn inject(command: &mut Command, library: &Path) -> Result<()> {
     let library = std::path::absolute(library)?;
     let bytes = library.as_os_str().as_bytes();

@@ -1,4 +1,4 @@
-//! `gpudio run`: any program, on our libcufile.
+//! `gpudio run`: runs any program on gpudio's libcufile.
 
 pub mod library;
 mod supervise;
@@ -20,11 +20,11 @@ use tempfile::TempDir;
 use crate::exit::Status;
 use crate::host::has_nvidia_fs;
 use crate::host::mounts;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::table::Table;
 use crate::output::{self, Format, Page, Report, listed, printable, routes, shown, units, warn};
 
-/// As with `env` and `timeout`.
+/// These three exit statuses mean what they do for `env` and `timeout`.
 const OWN_FAILURE: Status = Status(125);
 const CANNOT_RUN: Status = Status(126);
 const NOT_FOUND: Status = Status(127);
@@ -126,17 +126,17 @@ fn prepare(args: &Args) -> Result<Command> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     library::inject(&mut command, &library)?;
-    // The library may print nothing, so this is the place to say why it will not open.
+    // The library never prints, so this is the place to say why it will fail to open.
     if let Err(error) = gpudio::settings::Settings::load() {
         warn(format!("cuFile will fail to open: {error}"));
     }
-    if let Some(warning) = nvidia_fs_warning(&Node::live()) {
+    if let Some(warning) = nvidia_fs_warning(&SysPath::live()) {
         warn(warning);
     }
     Ok(command)
 }
 
-fn nvidia_fs_warning(root: &Node) -> Option<String> {
+fn nvidia_fs_warning(root: &SysPath) -> Option<String> {
     has_nvidia_fs(root).then(|| {
         let named = |mount: Mount| {
             Some(format!(
@@ -158,7 +158,8 @@ fn nvidia_fs_warning(root: &Node) -> Option<String> {
     })
 }
 
-/// Under another `gpudio run --report`, our children are its children too.
+/// If this command runs under another `gpudio run --report`, links the children's counters into
+/// that one's folder, so that its report includes them.
 fn hand_to_outer_run(folder: &Path) {
     let Some(outer) = gpudio::settings::variable(stats::REPORT_DIR_VARIABLE) else {
         return;
@@ -168,7 +169,8 @@ fn hand_to_outer_run(folder: &Path) {
     }
 }
 
-/// A folder that a child can write to even after changing user, and that nobody else can find.
+/// Creates a folder that a child can write to even after changing user, and whose name nobody else
+/// can list. Returns the folder and its parent.
 fn report_folder() -> io::Result<(TempDir, TempDir)> {
     let parent = tempfile::Builder::new().prefix("gpudio-").tempdir()?;
     let folder = tempfile::Builder::new()
@@ -223,7 +225,7 @@ mod tests {
     #[test]
     fn the_warning_names_the_mounts_that_lose_their_direct_path() {
         let folder = tempfile::tempdir().unwrap();
-        let root = Node::at(folder.path());
+        let root = SysPath::at(folder.path());
         std::fs::create_dir_all(root.join("proc/self").path()).unwrap();
         let table = "40 1 0:50 / /scratch rw - lustre 10.0.0.1@o2ib:/fs rw\n";
         std::fs::write(root.join("proc/self/mountinfo").path(), table).unwrap();

@@ -87,7 +87,7 @@ impl Sample {
         let module = module.context("cannot read the module's counters")?;
         let pairs = module.iter().flat_map(|module| &module.pairs);
         let pairs = Vec::from_iter(pairs.map(|state| state.pair.clone()));
-        // A broken list must not cost a scrape its other metrics.
+        // A broken volumes.json must not cost a Prometheus scrape its other metrics.
         let saved_volumes = verdicts::saved_volumes(&pairs).unwrap_or_else(|error| {
             output::warn(format!("{error:#}"));
             Vec::new()
@@ -136,7 +136,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         };
         let text = format.render(&view)?;
         if redraws {
-            // Past the colour filter, which NO_COLOR would turn on these codes too.
+            // Clear the screen. This bypasses `output::print`, which would strip the codes under
+            // NO_COLOR.
             print!("\x1b[H\x1b[2J");
         } else if shown > 1 && format == Format::Text {
             output::print("\n")?;

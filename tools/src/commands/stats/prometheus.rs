@@ -94,7 +94,7 @@ impl Families {
 fn add_verdicts(out: &mut Families, module: &ModuleStats) {
     let version = module.version.as_deref().unwrap_or("unknown");
     out.add(INFO, &[("version", version)], 1);
-    // A GPU's own counts go when it leaves the bus, so the sums are metrics of their own.
+    // A GPU's own counts vanish when it leaves the bus, so the sums are separate metrics.
     if let Some(counts) = module.verdicts {
         out.add(GRANTED, &[], counts.granted);
         out.add(LAPSED, &[], counts.lapsed);
@@ -102,7 +102,8 @@ fn add_verdicts(out: &mut Families, module: &ModuleStats) {
     for state in &module.pairs {
         let (pair, address) = (&state.pair, state.pair.gpu.to_string());
         let (gpu, volume) = (("gpu", address.as_str()), ("volume", pair.name.as_str()));
-        // These labels never change, so that an alert's `for` does not start again.
+        // These two metrics have labels that never change, so that a change of state does not
+        // restart an alert's `for` timer.
         out.add(
             PAIR_ENABLED,
             &[gpu, volume],

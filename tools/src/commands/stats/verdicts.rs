@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::commands::enable::saved::{self, Volume};
 use crate::host::block::Block;
 use crate::host::mounts;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::host::verdicts;
 use crate::output::{Shown, shown};
 
@@ -16,9 +16,9 @@ use crate::output::{Shown, shown};
 pub struct PairState {
     #[serde(flatten)]
     pub pair: Pair,
-    /// `enabled`, `refused` or `lapsed`.
+    /// The pair's state: `enabled`, `refused` or `lapsed`.
     pub state: &'static str,
-    /// Why the module moves no data for it.
+    /// Why the module moves no data for the pair.
     pub reason: Option<Refusal>,
 }
 
@@ -44,16 +44,18 @@ impl PairState {
     }
 }
 
-/// A saved volume that is not mounted, or was never proved, has no pair to show that.
+/// The state of a saved volume. It is listed apart from the pairs, because a volume that is not
+/// mounted, or was never proved, has no pair.
 #[derive(Serialize)]
 pub struct SavedState {
     pub path: Shown,
-    /// For each GPU that it was saved for by name, or else for some GPU.
+    /// Whether the volume is enabled for each GPU that its entry names or, if it names none, for
+    /// some GPU.
     pub enabled: bool,
 }
 
 pub fn saved_volumes(pairs: &[Pair]) -> Result<Vec<SavedState>> {
-    let (root, volumes) = (Node::live(), saved::load(saved::FILE.as_ref())?);
+    let (root, volumes) = (SysPath::live(), saved::load(saved::FILE.as_ref())?);
     let mounts = mounts::all(&root);
     let state = |volume: &Volume| {
         let block = volume

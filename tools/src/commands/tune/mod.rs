@@ -1,7 +1,7 @@
 //! `gpudio tune`: finds the best settings for a mount, shows the gain, and saves them on request.
 
-mod rig;
 mod search;
+mod testbed;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -17,8 +17,8 @@ use crate::host::mounts;
 use crate::output::table::Table;
 use crate::output::units::{self, GIB, MIB, parse_size, per};
 use crate::output::{Format, Page, Report, Shown, good, listed, progress, shown};
-use rig::{Load, Rig};
-use search::{Search, WORTHWHILE, mean, with_tuning};
+use search::{MIN_GAIN, Search, mean, with_tuning};
+use testbed::{ReadPattern, Testbed};
 
 /// Find the best threads, chunk size, queue depth and smallest direct request for a mount
 ///
@@ -68,11 +68,11 @@ struct Tuned {
     saved_to: Option<Shown>,
 }
 
-/// Medians of alternating runs.
+/// The speed of one read pattern before and after tuning, as medians of alternating runs.
 #[derive(Serialize)]
 struct Comparison {
     #[serde(flatten)]
-    load: Load,
+    load: ReadPattern,
     before_bytes_per_second: f64,
     after_bytes_per_second: Option<f64>,
 }
@@ -96,29 +96,29 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     let mut current = base.tuning_for(folder).cloned().unwrap_or_default();
     current.path = mount.point.clone();
 
-    let rig = Rig::new(folder, args.size, gpu.ordinal(), budget)?;
+    let testbed = Testbed::new(folder, args.size, gpu.ordinal(), budget)?;
     let bar = progress::steps(5, "tuning");
     let mut search = Search {
-        rig: &rig,
+        testbed: &testbed,
         base: &base,
         best: current.clone(),
         deadline: start + budget.mul_f64(0.75),
         cut_short: false,
-        telling: Vec::new(),
+        threshold_loads: Vec::new(),
     };
     search.run(|| bar.inc(1))?;
-    let loads: Vec<Load> = Search::main_loads(&rig)
+    let loads: Vec<ReadPattern> = Search::main_loads(&testbed)
         .into_iter()
-        .chain(search.telling)
+        .chain(search.threshold_loads)
         .collect();
     let candidate = (search.best != current).then(|| with_tuning(&base, &search.best));
-    let mut comparisons = compare(&rig, &loads, &base, candidate.as_ref(), start + budget)?;
+    let mut comparisons = compare(&testbed, &loads, &base, candidate.as_ref(), start + budget)?;
     drop(bar);
 
-    // The last word goes to runs that had no part in the choice.
+    // Judge the gain by these new runs, because the search's own runs favour the winner that they
+    // chose.
     let gains: Vec<f64> = comparisons.iter().filter_map(Comparison::gain).collect();
-    let improved =
-        gains.iter().any(|&gain| gain >= WORTHWHILE) && mean(&gains) >= WORTHWHILE.sqrt();
+    let improved = gains.iter().any(|&gain| gain >= MIN_GAIN) && mean(&gains) >= MIN_GAIN.sqrt();
     if !improved {
         comparisons
             .iter_mut()
@@ -129,12 +129,12 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         settings::file_path(),
     );
     let saved = (args.save && improved).then(|| settings::save_tuning(&file, &tuning));
-    // JSON holds only UTF-8.
+    // JSON holds only UTF-8, so the report gets a lossy copy of the mount's path.
     tuning.path = tuning.path.to_string_lossy().into_owned().into();
     format.print(&Tuned {
         mount: shown(&mount.point),
         gpu: gpu::title(&gpu),
-        file_bytes: rig.file_size,
+        file_bytes: testbed.file_size,
         seconds: start.elapsed().as_secs_f64(),
         cut_short: search.cut_short,
         improved,
@@ -149,16 +149,20 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 }
 
 fn compare(
-    rig: &Rig,
-    loads: &[Load],
+    testbed: &Testbed,
+    loads: &[ReadPattern],
     before: &Settings,
     after: Option<&Settings>,
     deadline: Instant,
 ) -> Result<Vec<Comparison>> {
     let (mut befores, mut afters, start) = (Vec::new(), Vec::new(), Instant::now());
     for round in 1..=3 {
-        befores.push(rig.speeds(before, loads)?);
-        afters.extend(after.map(|after| rig.speeds(after, loads)).transpose()?);
+        befores.push(testbed.speeds(before, loads)?);
+        afters.extend(
+            after
+                .map(|after| testbed.speeds(after, loads))
+                .transpose()?,
+        );
         if Instant::now() + start.elapsed() / round > deadline {
             break;
         }
@@ -168,7 +172,7 @@ fn compare(
         speeds.sort_by(f64::total_cmp);
         speeds.get(speeds.len() / 2).copied()
     };
-    let comparison = |(index, load): (usize, &Load)| Comparison {
+    let comparison = |(index, load): (usize, &ReadPattern)| Comparison {
         load: *load,
         before_bytes_per_second: median(&befores, index).unwrap_or_default(),
         after_bytes_per_second: median(&afters, index),

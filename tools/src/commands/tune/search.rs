@@ -6,26 +6,27 @@ use anyhow::Result;
 use gpudio::Route;
 use gpudio::settings::{MountTuning, Prefer, Settings};
 
-use super::rig::{Load, Rig};
+use super::testbed::{ReadPattern, Testbed};
 use crate::output::units::{GIB, KIB, MIB, per};
 
 /// Smaller gains are within the noise of such short runs.
-pub const WORTHWHILE: f64 = 1.05;
+pub const MIN_GAIN: f64 = 1.05;
 /// A threshold that no request reaches.
 const NEVER: u64 = 1024 * GIB;
 
 pub struct Search<'a> {
-    pub rig: &'a Rig,
+    pub testbed: &'a Testbed,
     pub base: &'a Settings,
     pub best: MountTuning,
     pub deadline: Instant,
     /// The time ran out before every candidate had been tried.
     pub cut_short: bool,
-    /// Loads at which a threshold has moved, to show its gain.
-    pub telling: Vec<Load>,
+    /// The read patterns that gain most from a changed `direct_min`. The report adds them to its
+    /// table.
+    pub threshold_loads: Vec<ReadPattern>,
 }
 
-/// `base`, with this tuning in place of the mount's own.
+/// Returns `base`, with this tuning in place of the mount's own.
 pub fn with_tuning(base: &Settings, tuning: &MountTuning) -> Settings {
     let mut settings = base.clone();
     settings.mounts.retain(|mount| mount.path != tuning.path);
@@ -39,21 +40,21 @@ pub fn mean(values: &[f64]) -> f64 {
 }
 
 impl Search<'_> {
-    pub fn main_loads(rig: &Rig) -> [Load; 3] {
-        let batches = Load {
+    pub fn main_loads(testbed: &Testbed) -> [ReadPattern; 3] {
+        let batches = ReadPattern {
             batched: true,
-            ..Load::sequential(false, 64 * KIB)
+            ..ReadPattern::sequential(false, 64 * KIB)
         };
         [
-            Load::sequential(true, rig.large()),
-            Load::sequential(false, rig.large()),
+            ReadPattern::sequential(true, testbed.large()),
+            ReadPattern::sequential(false, testbed.large()),
             batches,
         ]
     }
 
-    /// Calls `step` after each of its four parts.
+    /// Tunes the four settings one after another, and calls `step` after each.
     pub fn run(&mut self, step: impl Fn()) -> Result<()> {
-        let loads = Search::main_loads(self.rig);
+        let loads = Search::main_loads(self.testbed);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = [32, 16, 8, 4, 2, 1]
             .into_iter()
@@ -82,15 +83,16 @@ impl Search<'_> {
         !self.cut_short
     }
 
+    /// Tries each candidate value for one setting, and keeps the best if it clearly wins.
     fn choose<T>(
         &mut self,
         candidates: impl IntoIterator<Item = T>,
         setting: fn(&mut MountTuning) -> &mut Option<T>,
-        loads: &[Load],
+        loads: &[ReadPattern],
     ) -> Result<()> {
-        let (rig, base) = (self.rig, self.base);
+        let (testbed, base) = (self.testbed, self.base);
         let score = |tuning: &MountTuning| {
-            anyhow::Ok(mean(&rig.speeds(&with_tuning(base, tuning), loads)?))
+            anyhow::Ok(mean(&testbed.speeds(&with_tuning(base, tuning), loads)?))
         };
         let mut scored = Vec::new();
         for value in candidates {
@@ -100,10 +102,10 @@ impl Search<'_> {
                 scored.push((score(&tuning)?, tuning));
             }
         }
-        // The best of several noisy runs flatters itself, so it must win two more.
+        // The best of several noisy runs was probably lucky, so the winner must win two more.
         if let Some((_, winner)) = scored.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)) {
             for _ in 0..2 {
-                if !self.has_time() || score(&self.best)? * WORTHWHILE > score(&winner)? {
+                if !self.has_time() || score(&self.best)? * MIN_GAIN > score(&winner)? {
                     return Ok(());
                 }
             }
@@ -112,35 +114,37 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// The request size from which `direct` beats `staged`, if that clearly is not the present one.
+    /// The request size from which `direct` beats `staged`, if that clearly differs from the
+    /// current `direct_min`.
     fn direct_min(&mut self) -> Result<Option<u64>> {
-        let (rig, settings) = (self.rig, with_tuning(self.base, &self.best));
+        let (testbed, settings) = (self.testbed, with_tuning(self.base, &self.best));
         let current = self.best.direct_min.unwrap_or(self.base.direct_min);
         let sizes = [16 * MIB, MIB, 128 * KIB, 16 * KIB, 4 * KIB];
-        let load = |size| Load::sequential(false, size);
+        let load = |size| ReadPattern::sequential(false, size);
         let mut ratios = Vec::new();
-        for &size in sizes.iter().filter(|&&size| size <= rig.large()) {
+        for &size in sizes.iter().filter(|&&size| size <= testbed.large()) {
             if !self.has_time() {
                 return Ok(None);
             }
-            let Some(own) = rig.speed_by(&settings, Route::Direct, load(size))? else {
+            let Some(own) = testbed.speed_by(&settings, Route::Direct, load(size))? else {
                 return Ok(None);
             };
-            let staged = rig.speed_by(&settings, Route::Staged, load(size))?;
+            let staged = testbed.speed_by(&settings, Route::Staged, load(size))?;
             ratios.push((size, per(own, staged.unwrap_or(own))));
         }
-        let Some((threshold, telling)) = better_threshold(&ratios, current) else {
+        let Some((threshold, best_size)) = better_threshold(&ratios, current) else {
             return Ok(None);
         };
-        if !Search::main_loads(rig).contains(&load(telling)) {
-            self.telling.push(load(telling));
+        if !Search::main_loads(testbed).contains(&load(best_size)) {
+            self.threshold_loads.push(load(best_size));
         }
         Ok(Some(threshold))
     }
 }
 
-/// From a route's speed relative to `staged` by request size, largest first: the threshold that
-/// gains the most over `current`, and the size at which it gains the most.
+/// Finds the threshold that gains the most over `current`, and the request size at which it gains
+/// the most. `ratios` holds the speed of `direct` over that of `staged` by request size, largest
+/// first.
 fn better_threshold(ratios: &[(u64, f64)], current: u64) -> Option<(u64, u64)> {
     let gains = |threshold: u64| {
         ratios.iter().map(move |&(size, ratio)| {
@@ -148,12 +152,12 @@ fn better_threshold(ratios: &[(u64, f64)], current: u64) -> Option<(u64, u64)> {
             (size, speed(threshold) / speed(current))
         })
     };
-    // The faster route also costs less CPU, so `staged` must win twice as clearly.
+    // `direct` also costs less CPU time, so `staged` must win twice as clearly.
     let worth = |threshold: u64| -> f64 {
         let margin = if threshold > current {
-            WORTHWHILE.powi(2)
+            MIN_GAIN.powi(2)
         } else {
-            WORTHWHILE
+            MIN_GAIN
         };
         gains(threshold)
             .filter(|(_, gain)| *gain != 1.0)

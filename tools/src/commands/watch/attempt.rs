@@ -8,20 +8,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use gpudio::kernel::{Module, PciAddress};
+use rustix::process::Signal;
 
-use super::survey::Survey;
+use super::scan::Scan;
 use crate::advice::fix_on;
 use crate::commands::enable::saved::Volume;
 use crate::commands::enable::{self, Caller, Enabled};
 use crate::exit::Status;
 use crate::gpu;
 use crate::host::block::Block;
-use crate::host::sysroot::Node;
+use crate::host::sysroot::SysPath;
 use crate::output::{Format, shown, warn};
 use crate::proof;
 use crate::repair::Damage;
+use crate::sys::signals;
 
-/// A driver that hangs must not keep the volume's other pairs waiting for ever.
+/// An attempt is killed after this time, so that a driver which hangs does not keep the volume's
+/// other pairs waiting for ever.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Attempt {
@@ -48,11 +51,11 @@ impl Attempt {
         })
     }
 
-    /// Whether it passed, once it has ended.
+    /// Whether the proof passed, or `None` while the child is still running.
     pub fn outcome(&mut self) -> Option<bool> {
         if self.deadline.take_if(|end| *end < Instant::now()).is_some() {
             warn(format!("ending a proof after {TIME_LIMIT:?}"));
-            // A child that has just ended by itself is as good.
+            // The kill can fail only if the child has just ended by itself.
             let _ = self.child.kill();
         }
         let ended = self.child.try_wait().transpose()?;
@@ -60,25 +63,25 @@ impl Attempt {
     }
 }
 
-/// The child's work.
+/// Runs in the child process: proves the volume at `path`, if it still lacks a proof.
 pub fn run(path: &Path, gpu: Option<PciAddress>, format: Format) -> Result<Status> {
-    // SAFETY: it installs no handler. When the service is stopped, a proof still runs to its end,
-    // and so puts back the I/O policy of a multipath drive.
-    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+    // A proof must run to its end even if the service is stopped, because it has to put back the
+    // I/O policy of a multipath drive.
+    signals::ignore(Signal::TERM);
     let whom = gpu.map_or(String::new(), |gpu| format!(" for GPU {gpu}"));
     prove(path, gpu, format).with_context(|| format!("cannot enable {}{whom}", shown(path)))
 }
 
 fn prove(path: &Path, gpu: Option<PciAddress>, format: Format) -> Result<Status> {
-    // Root may be proving this volume too. What it still lacks is known only after that.
-    let _turn = enable::take_turn(path);
-    let survey = Survey::take()?;
+    // Root may be proving this volume too, so scan for what it lacks only once the lock is held.
+    let _lock = enable::lock_volume(path);
+    let scan = Scan::take()?;
     let lacks_proof = |volume: &&Volume| {
         // A list written by hand may have a path twice, with other GPUs and flags.
         let has_gpu = volume.gpus.is_empty() || volume.addresses().iter().any(|a| Some(*a) == gpu);
-        volume.path == path && has_gpu && survey.need(volume, gpu).is_some()
+        volume.path == path && has_gpu && scan.missing_proof(volume, gpu).is_some()
     };
-    let Some(volume) = survey.volumes.iter().find(lacks_proof) else {
+    let Some(volume) = scan.volumes.iter().find(lacks_proof) else {
         return Ok(Status::NO);
     };
     if let Some(Damage { cause, fix }) = Damage::at(path) {
@@ -87,12 +90,12 @@ fn prove(path: &Path, gpu: Option<PciAddress>, format: Format) -> Result<Status>
     let module = Module::open()?;
     let gpus = match gpu {
         Some(address) => {
-            ask_module(&module, &survey, volume, address)?;
+            ask_module(&module, &scan, volume, address)?;
             vec![gpu::find(address)?]
         }
         None => {
             let mut gpus = gpu::all()?;
-            gpus.retain(|gpu| survey.need(volume, gpu.pci_address()).is_some());
+            gpus.retain(|gpu| scan.missing_proof(volume, gpu.pci_address()).is_some());
             gpus
         }
     };
@@ -105,11 +108,11 @@ fn prove(path: &Path, gpu: Option<PciAddress>, format: Format) -> Result<Status>
     Ok(status)
 }
 
-/// Fails if the module refuses the pair outright, as it does a GPU that is out of the drive's reach.
-/// That takes neither CUDA nor a scratch file.
-fn ask_module(module: &Module, survey: &Survey, volume: &Volume, gpu: PciAddress) -> Result<()> {
-    let device = volume.device(&survey.mounts);
-    let block = device.and_then(|device| Block::numbered(&Node::live(), device));
+/// Fails if the module refuses the pair outright, as it does for a GPU that the drive cannot reach.
+/// Asking first is cheap, because it needs neither CUDA nor a scratch file.
+fn ask_module(module: &Module, scan: &Scan, volume: &Volume, gpu: PciAddress) -> Result<()> {
+    let device = volume.device(&scan.mounts);
+    let block = device.and_then(|device| Block::numbered(&SysPath::live(), device));
     let block = block.context("the volume has gone")?;
     let verdict = module.trial().query(block.open()?.as_fd(), gpu)?;
     if let Err(refusal) = proof::admit(&verdict, volume.opt_ins.flags()) {

@@ -1,13 +1,14 @@
 //! `gpudio watch`: proves the saved volumes again when their devices change.
 //!
-//! It compares states and follows no events, so none can be missed, and a proof's own events mean
-//! nothing to it. A look (`survey`) reads only sysfs, procfs and our own two files. Each proof
-//! (`attempt`) is a process of its own, which takes its CUDA context with it, sees the GPUs as they
-//! are now, and may hang without stopping the others. `schedule` says when one is due.
+//! The watcher polls, and follows no events. So it can miss none, and the events that a proof
+//! itself causes do not disturb it. Each poll takes a [`Scan`], which reads only sysfs, procfs, the
+//! saved volumes and root's overrides. For each pair that lacks a proof, a [`Schedule`] says when
+//! to start an [`Attempt`]. That is a child process, so that its CUDA context ends with it, it sees
+//! the GPUs as they are now, and it may hang without stopping the others.
 
 mod attempt;
+mod scan;
 mod schedule;
-mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -22,8 +23,8 @@ use super::stats::parse_interval;
 use crate::exit::Status;
 use crate::output::{Format, shown, warn};
 use attempt::Attempt;
+use scan::Scan;
 use schedule::Schedule;
-use survey::Survey;
 
 /// Keep the saved volumes enabled: prove each again when its drives, mount or GPUs change
 ///
@@ -56,7 +57,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     }
     let (mut watcher, mut last_error) = (Watcher::default(), None);
     loop {
-        let error = watcher.look(format).err().map(|error| format!("{error:#}"));
+        let error = watcher.poll(format).err().map(|error| format!("{error:#}"));
         if let Some(new) = error.as_ref().filter(|_| error != last_error) {
             warn(new);
         }
@@ -67,7 +68,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
 
 #[derive(Default)]
 struct Watcher {
-    /// The number of looks so far, which is the schedules' clock.
+    /// The number of polls so far, which is the schedules' clock.
     now: u64,
     /// Every GPU seen so far: the module forgets one that has left, and it may come back.
     gpus: BTreeSet<PciAddress>,
@@ -77,15 +78,16 @@ struct Watcher {
 /// What the watcher remembers about one saved volume.
 #[derive(Default)]
 struct Watched {
-    /// By GPU. `None` stands for whichever CUDA offers, while sysfs shows none.
+    /// The schedule for each GPU. The key `None` stands for whichever GPUs CUDA offers, while sysfs
+    /// shows none.
     schedules: BTreeMap<Option<PciAddress>, Schedule>,
     running: Option<Attempt>,
-    /// Each device that it has been on.
+    /// Each device that the volume has been on.
     devices: BTreeSet<DeviceNumber>,
 }
 
 impl Watcher {
-    fn look(&mut self, format: Format) -> Result<()> {
+    fn poll(&mut self, format: Format) -> Result<()> {
         self.now += 1;
         for watched in self.volumes.values_mut() {
             watched.reap(self.now);
@@ -93,13 +95,13 @@ impl Watcher {
         if !sysfs::is_loaded() {
             return Ok(());
         }
-        let survey = Survey::take()?;
-        self.gpus.extend(survey.gpus());
+        let scan = Scan::take()?;
+        self.gpus.extend(scan.gpus());
         let mut result = Ok(());
-        for volume in &survey.volumes {
+        for volume in &scan.volumes {
             let watched = self.volumes.entry(volume.path.clone()).or_default();
-            watched.forget_old_devices(&survey, volume);
-            if let Some(gpu) = watched.next_due(&survey, volume, &self.gpus, self.now) {
+            watched.forget_old_devices(&scan, volume);
+            if let Some(gpu) = watched.next_due(&scan, volume, &self.gpus, self.now) {
                 let started = Attempt::start(&volume.path, gpu, format);
                 result = result.and(started.map(|attempt| watched.running = Some(attempt)));
             }
@@ -120,10 +122,11 @@ impl Watched {
         }
     }
 
-    /// The GPU with which to prove the volume now, if any. The attempt counts as begun.
+    /// The GPU with which to prove the volume now, if an attempt is due. Its schedule then counts
+    /// the attempt as begun.
     fn next_due(
         &mut self,
-        survey: &Survey,
+        scan: &Scan,
         volume: &Volume,
         known: &BTreeSet<PciAddress>,
         now: u64,
@@ -132,9 +135,9 @@ impl Watched {
             return None;
         }
         let mut due = None;
-        for gpu in survey::candidates(volume, known) {
+        for gpu in scan::candidates(volume, known) {
             let schedule = self.schedules.entry(gpu).or_default();
-            if schedule.is_due(now, survey.need(volume, gpu)) && due.is_none() {
+            if schedule.is_due(now, scan.missing_proof(volume, gpu)) && due.is_none() {
                 schedule.began(now);
                 due = Some(gpu);
             }
@@ -142,20 +145,20 @@ impl Watched {
         due
     }
 
-    /// A drive comes back under a new number. Once the volume has a verdict there, the lapsed one
-    /// under the old number would only keep an alert firing.
-    fn forget_old_devices(&mut self, survey: &Survey, volume: &Volume) {
-        let Some(device) = volume.device(&survey.mounts) else {
+    /// Removes the lapsed verdicts of a drive that came back under a new number. Once the volume
+    /// has a verdict there, the old one would only keep an alert firing.
+    fn forget_old_devices(&mut self, scan: &Scan, volume: &Volume) {
+        let Some(device) = volume.device(&scan.mounts) else {
             return;
         };
         self.devices.insert(device);
         let is_replaced = |old: &&Pair| {
             old.lapsed
                 && self.devices.contains(&old.volume)
-                && survey.pair(old.gpu, device).is_some_and(|new| !new.lapsed)
-                && !survey.is_present(old.volume)
+                && scan.pair(old.gpu, device).is_some_and(|new| !new.lapsed)
+                && !scan.is_present(old.volume)
         };
-        for old in survey.pairs.iter().filter(is_replaced) {
+        for old in scan.pairs.iter().filter(is_replaced) {
             if let Err(error) = sysfs::disable(old.gpu, old.volume) {
                 let name = shown(&old.name);
                 warn(format!("cannot forget the verdict on {name}: {error}"));

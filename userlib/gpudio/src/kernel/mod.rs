@@ -1,15 +1,20 @@
 //! The client of `gpudio.ko`: its ioctls and its sysfs files, thin and without policy.
 //!
-//! [`Module`] registers GPU memory, asks about files and moves data. [`sysfs`] enables GPU-volume
-//! pairs and reads limits and counters.
+//! [`Module`] is the open device node. It registers GPU memory as a [`Region`], gives a [`Verdict`]
+//! on whether a file can go peer to peer, and runs an [`Io`] between the two, which ends with an
+//! [`Outcome`]. [`sysfs`] enables pairs, and reads limits and counters.
+//!
+//! A *volume* is the block device that holds a file, and its *legs* are the drives at the bottom. A
+//! *pair* is one GPU with one volume. Peer-to-peer DMA can fail in silence, so the module serves
+//! only the pairs that root has enabled, normally after *proving* them with real data.
 //!
 //! # Proving a pair
 //!
-//! Root works through [`Module::trial`], which acts as if every pair were enabled. A
-//! [`Verdict`] lists the volume's devices and the opt-ins that it calls for. A leg with a device
-//! node can be opened and read on its own, which is how to reach each half of a mirror. Once data
-//! has moved both ways, [`sysfs::enable`] records the result; given [`Verdict::layout`], it fails
-//! if the legs have changed since the query.
+//! Root works through [`Module::trial`], which acts as if every pair were enabled. A [`Verdict`]
+//! lists the volume's devices and the opt-ins that the volume needs. A leg with a device node can
+//! be opened and read on its own, which is how to reach each half of a mirror. Once data has moved
+//! both ways, [`sysfs::enable`] records the result. If it is given [`Verdict::layout`], it fails
+//! when the legs have changed since the query.
 
 #[doc(hidden)]
 #[allow(missing_docs, non_camel_case_types, unreachable_pub, clippy::all)]

@@ -16,9 +16,10 @@ use super::{Completion, Io, MAX_BATCH, Outcome, PciAddress, Refusal, Stop, Verdi
 /// The module's device node.
 pub const NODE: &str = "/dev/gpudio";
 
-/// The most completions that a reap takes beyond those it must wait for.
-const REAP_STEP: usize = 256;
+/// A reap has room for at least this many completions, however few it waits for.
+const MIN_REAP_CAPACITY: usize = 256;
 
+/// Memory that the ABI lends to the module for the length of one transfer or submit.
 type Scratch = MaybeUninit<[u64; abi::GPUDIO_SCRATCH_SIZE as usize / size_of::<u64>()]>;
 
 /// Why the module cannot be used.
@@ -31,13 +32,13 @@ pub enum OpenError {
     /// The module is loaded, but its node is not in this mount namespace.
     #[error("gpudio.ko is loaded, but {NODE} is missing; pass the node into the container")]
     NodeMissing,
-    /// The node's mode or a device cgroup forbids it.
+    /// The node's mode or a device cgroup forbids opening it.
     #[error("no permission to open {NODE}; check its mode and the container's device list")]
     Permission,
-    /// The module speaks this other version.
+    /// The module has this ABI version, which is not the library's.
     #[error("gpudio.ko has ABI version {0}, not {wanted}; install matching versions", wanted = abi::GPUDIO_ABI_VERSION)]
     Abi(u32),
-    /// Anything else.
+    /// Opening the node or asking its version failed for another reason.
     #[error("cannot open {NODE}: {0}")]
     Io(io::Error),
 }
@@ -60,11 +61,11 @@ pub enum Error {
 pub struct Info {
     /// The version of the ioctls.
     pub abi_version: u32,
-    /// The most registrations.
+    /// The most regions that one user may register.
     pub max_regions: u64,
-    /// The most bytes in all registrations.
+    /// The most bytes in all of one user's regions.
     pub max_registered_bytes: u64,
-    /// The most requests in flight or not yet reaped.
+    /// The most requests that one user may have in flight or not yet reaped.
     pub max_requests: u64,
 }
 
@@ -72,6 +73,7 @@ pub struct Info {
 #[derive(Clone, Debug)]
 pub struct Module {
     node: Arc<File>,
+    /// The flags sent with each registration, query and request: `GPUDIO_FLAG_TRIAL`, or none.
     flags: u32,
 }
 
@@ -95,8 +97,9 @@ impl Module {
         }
     }
 
-    /// A clone whose calls act as if every pair were enabled with every opt-in, so that a pair can
-    /// be proved. They need `CAP_SYS_ADMIN`, and **may report success for data that was lost**.
+    /// Returns a clone whose calls act as if every pair were enabled with every opt-in, so that a
+    /// pair can be proved. Those calls need `CAP_SYS_ADMIN`, and **may report success for data that
+    /// was lost**.
     pub fn trial(&self) -> Self {
         Self {
             node: Arc::clone(&self.node),
@@ -110,7 +113,7 @@ impl Module {
             size: size_of::<abi::gpudio_info>() as u32,
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        // SAFETY: `raw` has this ioctl's type, and holds no pointer.
         unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_INFO }, _>(&mut raw) }?;
         Ok(Info {
             abi_version: raw.abi_version,
@@ -147,7 +150,7 @@ impl Module {
             dmabuf_fd: dmabuf.as_raw_fd(),
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        // SAFETY: `raw` has this ioctl's type, and holds no pointer.
         unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_REGISTER }, _>(&mut raw) }?;
         Refusal::check(raw.refusal)?;
         Ok(Region {
@@ -158,7 +161,8 @@ impl Module {
         })
     }
 
-    /// Asks whether `file` can go peer to peer with `gpu`. It walks the volume, so keep the answer.
+    /// Asks whether `file` can go peer to peer with `gpu`. The module walks the whole volume for
+    /// this, so callers should cache the answer.
     pub fn query(&self, file: BorrowedFd<'_>, gpu: PciAddress) -> io::Result<Verdict> {
         let mut devices = vec![abi::gpudio_device::default(); abi::GPUDIO_MAX_DEVICES as usize];
         let mut raw = abi::gpudio_query {
@@ -171,7 +175,7 @@ impl Module {
             fd: file.as_raw_fd(),
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, and `devices` has the stated capacity.
+        // SAFETY: `raw` has this ioctl's type, and `devices` has the stated capacity.
         unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_QUERY }, _>(&mut raw) }?;
         Ok(Verdict::decode(&raw, &devices))
     }
@@ -185,7 +189,7 @@ impl Module {
             request: io.encode(0, self.flags),
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, and `scratch` has the size that the ABI asks for.
+        // SAFETY: `raw` has this ioctl's type, and `scratch` has the size that the ABI asks for.
         match unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_TRANSFER }, _>(&mut raw) } {
             Ok(()) => Completion::from(&raw.completion).outcome,
             Err(error) => Outcome::new(0, Stop::Failed(error.raw_os_error().unwrap_or(libc::EIO))),
@@ -194,9 +198,10 @@ impl Module {
 
     /// Starts requests, each with its cookie, in one ioctl, and returns how many it accepted.
     ///
-    /// Each of those yields one [`Completion`]. It accepts fewer than all, perhaps none, beyond
-    /// [`MAX_BATCH`] or at the user's cap ([`Refusal::RequestLimit`]). Like Linux AIO, it may wait
-    /// for file system metadata, for dirty cached pages, and for ext4 writes that extend a file.
+    /// Each accepted request yields one [`Completion`] with the same cookie. The module accepts
+    /// fewer than all, perhaps none, beyond [`MAX_BATCH`] or at the user's cap
+    /// ([`Refusal::RequestLimit`]). Like Linux AIO, the call may wait for file system metadata, for
+    /// dirty cached pages, and for ext4 writes that extend a file.
     pub fn submit(&self, requests: &[(Io<'_>, u64)]) -> io::Result<usize> {
         let batch = requests.iter().take(MAX_BATCH);
         let encoded: Vec<_> = batch
@@ -225,7 +230,7 @@ impl Module {
             count: requests.len() as u32,
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, `requests` has the stated length, and `scratch`
+        // SAFETY: `raw` has this ioctl's type, `requests` has the stated length, and `scratch`
         // has the size that the ABI asks for.
         unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_SUBMIT }, _>(&mut raw) }?;
         Ok(raw.accepted as usize)
@@ -240,18 +245,19 @@ impl Module {
         timeout: Option<Duration>,
     ) -> io::Result<usize> {
         let min = min.min(MAX_BATCH);
-        let mut completions = Vec::<abi::gpudio_completion>::with_capacity(min.max(REAP_STEP));
+        let mut completions =
+            Vec::<abi::gpudio_completion>::with_capacity(min.max(MIN_REAP_CAPACITY));
         let nanoseconds = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
         let mut raw = abi::gpudio_reap {
             size: size_of::<abi::gpudio_reap>() as u32,
             completions: completions.as_mut_ptr() as u64,
             timeout_ns: nanoseconds.unwrap_or(u64::MAX),
             completion_size: size_of::<abi::gpudio_completion>() as u32,
-            capacity: min.max(REAP_STEP) as u32,
+            capacity: min.max(MIN_REAP_CAPACITY) as u32,
             minimum: min as u32,
             ..Default::default()
         };
-        // SAFETY: the argument is this ioctl's, and `completions` has the stated capacity.
+        // SAFETY: `raw` has this ioctl's type, and `completions` has the stated capacity.
         match unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_REAP }, _>(&mut raw) } {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(0),
             other => other?,
@@ -264,14 +270,14 @@ impl Module {
 
     /// # Safety
     ///
-    /// `T` must be the argument type of `COMMAND`. Each pointer in it must be valid as the ABI says.
+    /// `T` must be the argument type of `COMMAND`, and each pointer in it valid as the ABI says.
     unsafe fn ioctl<const COMMAND: Opcode, T>(&self, argument: &mut T) -> io::Result<()> {
         // SAFETY: the caller vouches for the argument.
         Ok(unsafe { ioctl(&self.node, Updater::<COMMAND, T>::new(argument)) }?)
     }
 }
 
-/// Readable for `poll` while a completion waits.
+/// The descriptor is readable for `poll` while a completion waits to be reaped.
 impl AsFd for Module {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.node.as_fd()
@@ -284,17 +290,18 @@ pub struct Region {
     module: Module,
     id: u64,
     size: u64,
-    /// A forked child shares the open node, and must not deregister its parent's memory.
+    /// The process that registered the region. A forked child shares the open node, and must not
+    /// deregister its parent's memory.
     owner: u32,
 }
 
 impl Region {
-    /// The module's number for it.
+    /// The module's ID for the region.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Its length in bytes.
+    /// The region's length in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -310,8 +317,8 @@ impl Drop for Region {
             flags: 0,
             region: self.id,
         };
-        // It fails only if the region is gone already.
-        // SAFETY: the argument is this ioctl's, and holds no pointer.
+        // The ioctl fails only if the region is gone already.
+        // SAFETY: `raw` has this ioctl's type, and holds no pointer.
         let _ = unsafe {
             self.module
                 .ioctl::<{ abi::GPUDIO_IOCTL_DEREGISTER }, _>(&mut raw)

@@ -21,7 +21,7 @@ pub struct Io<'a> {
     pub region_offset: u64,
     /// Where the data starts in the file.
     pub file_offset: u64,
-    /// At most [`MAX_LENGTH`].
+    /// The number of bytes, at most [`MAX_LENGTH`].
     pub len: u64,
     /// Whether the file is read or written.
     pub direction: Direction,
@@ -53,7 +53,7 @@ impl Io<'_> {
 pub struct Outcome {
     /// Bytes moved by DMA, from the start of the request.
     pub bytes: u64,
-    /// What follows those bytes.
+    /// Why the transfer stopped after those bytes.
     pub stop: Stop,
 }
 
@@ -64,23 +64,25 @@ impl Outcome {
     }
 }
 
-/// What lies after the bytes that a request moved.
+/// Why a transfer stopped, which tells the caller what to do with the rest of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stop {
-    /// The end of the request.
+    /// The whole request was moved.
     Done,
-    /// The end of the file.
+    /// The transfer reached the last whole block of the file.
     EndOfFile {
         /// Bytes of a last, partial block, which must take another route. May be 0.
         tail: u64,
     },
-    /// A hole or an unwritten extent. The caller zeroes that memory, then asks for the rest.
+    /// The transfer reached a hole or an unwritten extent. The caller zeroes that much memory, then
+    /// asks for the rest.
     Hole {
-        /// Its length, cut to the request and the file's size; unaligned only at the file's end.
+        /// The hole's length, cut to the request and to the file's size. It is unaligned only at
+        /// the end of the file.
         len: u64,
     },
-    /// Nothing in particular: some bytes moved, and the caller asks for the rest.
+    /// Some bytes were moved, as in a short `read`. The caller asks for the rest.
     Short,
     /// The rest must take another route.
     Refused(Refusal),
@@ -88,13 +90,13 @@ pub enum Stop {
     Failed(i32),
 }
 
-/// The end of a submitted request.
+/// The result of a request that was started by [`Module::submit`](super::Module::submit).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
     /// The number that was submitted with the request.
     pub cookie: u64,
-    /// How it ended.
+    /// How the request ended.
     pub outcome: Outcome,
 }
 

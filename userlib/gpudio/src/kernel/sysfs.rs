@@ -21,14 +21,15 @@ pub struct Pair {
     pub name: String,
     /// The volume's number.
     pub volume: DeviceNumber,
-    /// How it was enabled.
+    /// How root enabled the pair.
     pub flags: PairFlags,
-    /// The module calls it enabled, and neither lapsed nor refused.
+    /// The module lists the pair as enabled, and not as lapsed or refused.
     pub enabled: bool,
-    /// The GPU, the disk or its legs have changed since, so the module refuses it.
+    /// The GPU, the disk or its legs have changed since root's verdict, so the module refuses the
+    /// pair.
     pub lapsed: bool,
-    /// Why it is not enabled: `removed`, `changed`, `gpu-removed` or `no-gpu-driver`. The first
-    /// release's module does not say.
+    /// Why the pair is not enabled: `removed`, `changed`, `gpu-removed` or `no-gpu-driver`. The
+    /// module of release 0.1.0 does not say.
     pub cause: Option<String>,
     /// The block device that was removed or changed.
     pub device: Option<String>,
@@ -62,9 +63,9 @@ pub struct Traffic {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counters {
-    /// File to GPU.
+    /// The reads, from a file to a GPU.
     pub read: Traffic,
-    /// GPU to file.
+    /// The writes, from a GPU to a file.
     pub write: Traffic,
     /// Requests at the disk now.
     pub in_flight: u64,
@@ -74,17 +75,17 @@ pub struct Counters {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// Its address.
+    /// The GPU's PCI address.
     pub address: PciAddress,
-    /// The size of its largest BAR.
+    /// The size of the GPU's largest BAR.
     pub bar_bytes: u64,
-    /// How much of its BARs has page structures, which cost 1/64 of that in host memory.
+    /// How many bytes of the GPU's BARs have a `struct page`. Those cost 1/64 as much host memory.
     pub pages_bytes: u64,
-    /// The size of all its regions.
+    /// The total size of the GPU's registered regions.
     pub registered_bytes: u64,
-    /// Its requests.
+    /// The counts of the GPU's requests.
     pub counters: Counters,
-    /// Its verdicts, unless the module is too old to count them.
+    /// The counts of the GPU's verdicts, unless the module is too old to count them.
     pub verdicts: Option<VerdictCounts>,
 }
 
@@ -92,13 +93,14 @@ pub struct Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Limit {
-    /// Registrations of one user.
+    /// The most regions that one user may register.
     Regions,
-    /// Registered bytes of one user.
+    /// The most bytes that one user may register.
     RegisteredBytes,
-    /// Requests of one user, in flight or not yet reaped.
+    /// The most requests that one user may have in flight or not yet reaped.
     Requests,
-    /// Bytes of one GPU's BARs that get page structures; 0 means its largest BAR.
+    /// The most bytes of one GPU's BARs that get a `struct page`. 0 means the size of its largest
+    /// BAR.
     PagesBytes,
 }
 
@@ -111,7 +113,7 @@ impl Limit {
         Self::PagesBytes,
     ];
 
-    /// Its file's name.
+    /// The name of the limit's file in sysfs.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Regions => "max_regions",
@@ -121,12 +123,12 @@ impl Limit {
         }
     }
 
-    /// Its current value.
+    /// Reads the limit's current value.
     pub fn get(self) -> io::Result<u64> {
         number(&path("limits").join(self.name()))
     }
 
-    /// Changes it. What already exceeds it stays.
+    /// Changes the limit. Regions and requests that already exceed it are left alone.
     pub fn set(self, value: u64) -> io::Result<()> {
         fs::write(path("limits").join(self.name()), value.to_string())
     }
@@ -231,6 +233,7 @@ fn flag_words(flags: &mut PairFlags) -> [(&'static str, &mut bool); 6] {
     ]
 }
 
+/// Parses a pair's file: the volume's number, the state, then flags and `key=value` words.
 fn parse_pair(gpu: PciAddress, name: String, line: &str) -> Option<Pair> {
     let mut words = line.split_whitespace();
     let volume = DeviceNumber::parse(words.next()?)?;
@@ -258,7 +261,8 @@ fn verdicts_in(folder: &Path) -> io::Result<Option<VerdictCounts>> {
     Ok(counts.map(|(granted, lapsed)| VerdictCounts { granted, lapsed }))
 }
 
-/// `None` for a file that this module lacks, or that went with its GPU while it was being read.
+/// Turns the error into `None` if an older module lacks the file, or if the file was removed with
+/// its GPU while it was being read.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Ok(None),

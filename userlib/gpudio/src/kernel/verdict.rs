@@ -5,25 +5,27 @@ use serde::{Deserialize, Serialize};
 use super::{DeviceNumber, PciAddress, Refusal, abi};
 use crate::Direction;
 
-/// Whether a file can go peer to peer with a GPU, and on what terms.
+/// Whether a file can go peer to peer with a GPU, and with which alignment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// Whether it can be read so. A cause that enabling would not cure comes first.
+    /// Whether the file can be read peer to peer. Of several refusals, the module reports one that
+    /// enabling the pair would not cure.
     pub read: Result<(), Refusal>,
-    /// Whether it can be written so.
+    /// Whether the file can be written peer to peer.
     pub write: Result<(), Refusal>,
     /// What a read's file offset and length must be multiples of; 0 if unknown.
     pub read_alignment: u32,
-    /// The same for a write: on a file system, its block size.
+    /// The same alignment for a write. On a file system, this is the block size.
     pub write_alignment: u32,
     /// What the offset into a region must be a multiple of.
     pub memory_alignment: u32,
-    /// The opt-ins that this volume calls for.
+    /// The opt-ins that root must give to enable this volume fully.
     pub opt_ins: PairFlags,
     /// A fingerprint that changes when the disk or its legs do.
     pub layout: u64,
-    /// The volume, then all under it, depth first. Empty if the file has no block device.
+    /// The volume, then every device under it, depth first. The list is empty if the file has no
+    /// block device.
     pub devices: Vec<Device>,
 }
 
@@ -76,17 +78,17 @@ impl Verdict {
 #[serde(default)]
 #[non_exhaustive]
 pub struct PairFlags {
-    /// Data was moved and compared; otherwise root only vouched for the pair.
+    /// Data was moved and compared. Without this flag, root enabled the pair untested.
     pub proved: bool,
-    /// The proof failed: all is refused with [`Refusal::ProofFailed`].
+    /// The proof failed, so every request is refused with [`Refusal::ProofFailed`].
     pub failed: bool,
     /// Writes are refused.
     pub read_only: bool,
-    /// Opt-in: writes to md raid1 and raid10.
+    /// Root opts in to writes to md raid1 and raid10.
     pub mirror_writes: bool,
-    /// Opt-in: linear and striped device-mapper volumes.
+    /// Root opts in to linear and striped device-mapper volumes.
     pub lvm: bool,
-    /// Opt-in: NVMe over Fabrics.
+    /// Root opts in to NVMe over Fabrics.
     pub nvmeof: bool,
 }
 
@@ -94,17 +96,18 @@ pub struct PairFlags {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Device {
-    /// Its name in `/sys/class/block`.
+    /// The device's name in `/sys/class/block`.
     pub name: String,
-    /// `None` for an NVMe path, which is reached only through its multipath head.
+    /// The device's number. An NVMe path has none, since it is reached only through its multipath
+    /// head.
     pub number: Option<DeviceNumber>,
-    /// What it does with a request.
+    /// What the device does with a request.
     pub kind: DeviceKind,
-    /// How many devices lie above it.
+    /// The device's depth in the stack, which is 0 for the volume itself.
     pub depth: u32,
-    /// What is wrong with this device itself.
+    /// Why this device cannot go peer to peer, whatever lies above or below it.
     pub refusal: Option<Refusal>,
-    /// The PCI function that does its DMA.
+    /// The PCI function that does the device's DMA.
     pub controller: Option<PciAddress>,
 }
 
@@ -115,19 +118,19 @@ pub struct Device {
 pub enum DeviceKind {
     /// An NVMe namespace, or one path to it, over PCIe.
     Nvme,
-    /// The same over a network.
+    /// An NVMe namespace, or one path to it, over a network.
     NvmeFabric,
-    /// The head above NVMe paths.
+    /// An NVMe multipath head, which spreads requests over the paths below it.
     Multipath,
-    /// md without redundancy.
+    /// An md array without redundancy.
     Stripe,
-    /// md raid1 or raid10.
+    /// An md raid1 or raid10 array.
     Mirror,
-    /// md raid4, raid5 or raid6.
+    /// An md raid4, raid5 or raid6 array.
     Parity,
-    /// Device-mapper.
+    /// A device-mapper device.
     Mapper,
-    /// Anything else.
+    /// Any other block device.
     Other,
 }
 

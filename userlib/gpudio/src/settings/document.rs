@@ -1,4 +1,4 @@
-//! A settings file as text and as a tree, in the forms that people and their editors save.
+//! Reads a settings file and parses it as JSON with comments, keeping track of line numbers.
 
 use std::fs::OpenOptions;
 use std::io::{self, Read};
@@ -18,7 +18,7 @@ const NOT_UTF8: &str = "the file is not UTF-8, nor UTF-16 with a byte order mark
 
 /// The bytes of a settings file, or `None` if there is no such file.
 pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    // A named pipe with no writer must not hang the caller.
+    // With `O_NONBLOCK`, a named pipe that has no writer cannot hang the caller.
     let opened = OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
@@ -65,11 +65,12 @@ impl<'a> Document<'a> {
         }
     }
 
-    /// The line, from 1, of a byte position.
+    /// The number of the line, counted from 1, that holds this byte of the text.
     pub fn line(&self, position: usize) -> usize {
         self.line_starts.partition_point(|&start| start <= position)
     }
 
+    /// An error that names the file, and the line of `position`.
     pub fn error(&self, position: usize, cause: impl std::fmt::Display) -> SettingsError {
         SettingsError::in_file(self.path, Some(self.line(position)), cause)
     }
@@ -94,7 +95,8 @@ impl<'a> Document<'a> {
         }
     }
 
-    /// The parser recurses, and its caller's stack may be small.
+    /// Refuses deep nesting, because the parser recurses and the calling thread's stack may be
+    /// small.
     fn check_depth(&self) -> Result<(), SettingsError> {
         let mut scanner = Scanner::new(&self.text);
         let mut depth = 0usize;

@@ -7,22 +7,23 @@ const ANY: u64 = u64::MAX;
 /// Sizes in KiB must fit the 32-bit fields of cuFile's driver properties.
 const MAX_KIB: u64 = u32::MAX as u64;
 
-/// A setting.
+/// One setting: its names, its type, and its effect.
 #[derive(Debug)]
 pub struct Key {
-    /// Its place in the file: sections and name, joined by dots.
+    /// The key's place in the file: its sections and its name, joined by dots.
     pub name: &'static str,
     /// Other spellings of the name.
     pub aliases: &'static [&'static str],
-    /// The environment variable that sets it.
+    /// The environment variable that sets the key.
     pub variable: Option<&'static str>,
-    /// Its type and range.
+    /// The type and range of the key's value.
     pub kind: Kind,
-    /// Its value when nothing sets it, as text.
+    /// The key's default value, as text.
     pub default: &'static str,
-    /// What it does; empty if it has no effect.
+    /// What the key does, for the manual. It is empty if the key has no effect.
     pub about: &'static str,
-    /// Writes a value into the engine's settings. Keys without it steer libcufile alone.
+    /// Writes a value into the engine's settings. If a key has an effect but no such function, then
+    /// libcufile reads it, or `Loaded::apply_slabs` does.
     pub(super) apply: Option<fn(&mut Settings, &Value)>,
 }
 
@@ -34,17 +35,17 @@ impl Key {
             .find(|key| same(&key.name) || key.aliases.iter().any(same))
     }
 
-    /// Whether it changes anything. The others are only kept for programs that read them back.
+    /// Whether the key changes anything. The others are kept only for programs that read them back.
     pub fn has_effect(&self) -> bool {
         !self.about.is_empty()
     }
 
-    /// Whether it is gpudio's own, not one of NVIDIA's.
+    /// Whether the key is gpudio's own, not one of NVIDIA's.
     pub fn is_own(&self) -> bool {
         self.name.starts_with("gpudio.")
     }
 
-    /// Its value when nothing sets it.
+    /// The key's value when nothing sets it.
     pub fn default_value(&self) -> Value {
         self.kind
             .parse(self.default)
@@ -63,7 +64,7 @@ impl Key {
         }
     }
 
-    const fn or(mut self, aliases: &'static [&'static str]) -> Key {
+    const fn aliases(mut self, aliases: &'static [&'static str]) -> Key {
         self.aliases = aliases;
         self
     }
@@ -73,127 +74,127 @@ impl Key {
         self
     }
 
-    const fn does(mut self, about: &'static str) -> Key {
+    const fn about(mut self, about: &'static str) -> Key {
         self.about = about;
         self
     }
 
-    const fn by(mut self, apply: fn(&mut Settings, &Value)) -> Key {
+    const fn apply(mut self, apply: fn(&mut Settings, &Value)) -> Key {
         self.apply = Some(apply);
         self
     }
 }
 
-/// Every setting. Of two that steer the same thing from the same source, the later one wins.
+/// Every setting. If one source sets two keys that steer the same field, the later key here wins.
 #[rustfmt::skip]
 pub static KEYS: &[Key] = &[
     Key::new("logging.dir", Kind::Text, "")
-        .does("Log to `cufile_PID.log` in this folder.")
-        .by(|s, v| s.log.dir = path(v)),
+        .about("Log to `cufile_PID.log` in this folder.")
+        .apply(|s, v| s.log.dir = path(v)),
     Key::new("logging.file", Kind::Text, "").env("CUFILE_LOGFILE_PATH")
-        .does("Log to this file, whatever `logging.dir` says.")
-        .by(|s, v| s.log.file = path(v)),
+        .about("Log to this file, whatever `logging.dir` says.")
+        .apply(|s, v| s.log.file = path(v)),
     Key::new("logging.level", Kind::Choice(Level::NAMES), "ERROR").env("CUFILE_LOGGING_LEVEL")
-        .does("How much to log. Above ERROR, with no folder or file, the log is `./cufile.log`.")
-        .by(|s, v| s.log.level = Level::named(v.text())),
+        .about("How much to log. Above ERROR, with no folder or file, the log is `./cufile.log`.")
+        .apply(|s, v| s.log.level = Level::named(v.text())),
     Key::new("profile.cufile_stats", Kind::Count(0, 3), "0")
-        .does("The level of cuFile's statistics. Bytes per route are always counted."),
+        .about("The level of cuFile's statistics. Bytes per route are always counted."),
     Key::new("properties.allow_compat_mode", Kind::Flag, "true").env("CUFILE_ALLOW_COMPAT_MODE")
-        .does("If false, GPU I/O that cannot go peer to peer fails.")
-        .by(|s, v| s.allow_compat_mode = v.flag()),
+        .about("If false, GPU I/O that cannot go peer to peer fails.")
+        .apply(|s, v| s.allow_compat_mode = v.flag()),
     Key::new("properties.force_compat_mode", Kind::Flag, "false").env("CUFILE_FORCE_COMPAT_MODE")
-        .does("Never go peer to peer.")
-        .by(|s, v| s.force_compat_mode = v.flag()),
+        .about("Never go peer to peer.")
+        .apply(|s, v| s.force_compat_mode = v.flag()),
     Key::new("properties.vanilla_posix_io_mode", Kind::Flag, "false")
-        .does("The same as `properties.force_compat_mode`.")
-        .by(|s, v| s.force_compat_mode |= v.flag()),
+        .about("The same as `properties.force_compat_mode`.")
+        .apply(|s, v| s.force_compat_mode |= v.flag()),
     Key::new("properties.max_direct_io_size_kb", Kind::Count(64, MAX_KIB), "16384")
-        .does("Lowers `gpudio.chunk_size`.")
-        .by(|s, v| s.chunk_size = s.chunk_size.min(v.number() / 4 * 4096)),
+        .about("Lowers `gpudio.chunk_size`.")
+        .apply(|s, v| s.chunk_size = s.chunk_size.min(v.number() / 4 * 4096)),
     Key::new("properties.max_device_cache_size_kb", Kind::Count(0, MAX_KIB), "131072")
-        .does("Sets `gpudio.max_relay`.")
-        .by(|s, v| s.max_relay = v.number() << 10),
+        .about("Sets `gpudio.max_relay`.")
+        .apply(|s, v| s.max_relay = v.number() << 10),
     Key::new("properties.max_device_pinned_mem_size_kb", Kind::Count(4, ANY), "33554432")
-        .does("Sets `gpudio.max_registered`.")
-        .by(|s, v| s.max_registered = v.number().saturating_mul(1024)),
+        .about("Sets `gpudio.max_registered`.")
+        .apply(|s, v| s.max_registered = v.number().saturating_mul(1024)),
     Key::new("properties.posix_pool_slab_size_kb", Kind::Counts, "4, 1024, 16384")
-        .does("The sum of sizes times counts lowers `gpudio.max_pinned`."),
+        .about("The sum of sizes times counts lowers `gpudio.max_pinned`."),
     Key::new("properties.posix_pool_slab_count", Kind::Counts, "128, 64, 64")
-        .does("The counts for those sizes."),
+        .about("The counts for those sizes."),
     Key::new("properties.gpu_bounce_buffer_slab_config.slab_size_kb", Kind::Counts, "1024, 8192, 16384, 65536")
-        .or(&["properties.gpu_bounce_buffer_slab_size_kb"])
-        .does("The sum of sizes times counts lowers `gpudio.max_relay`."),
+        .aliases(&["properties.gpu_bounce_buffer_slab_size_kb"])
+        .about("The sum of sizes times counts lowers `gpudio.max_relay`."),
     Key::new("properties.gpu_bounce_buffer_slab_config.slab_count", Kind::Counts, "128, 8, 4, 2")
-        .or(&["properties.gpu_bounce_buffer_slab_count"])
-        .does("The counts for those sizes."),
+        .aliases(&["properties.gpu_bounce_buffer_slab_count"])
+        .about("The counts for those sizes."),
     Key::new("properties.use_poll_mode", Kind::Flag, "false")
-        .does("Wait for batches of small entries by polling, not by sleeping."),
+        .about("Wait for batches of small entries by polling, not by sleeping."),
     Key::new("properties.poll_mode_max_size_kb", Kind::Count(0, MAX_KIB), "4")
-        .does("The largest entry that counts as small."),
+        .about("The largest entry that counts as small."),
     Key::new("execution.max_io_threads", Kind::Count(0, 1024), "4")
-        .does("Sets `gpudio.threads`.")
-        .by(|s, v| s.threads = v.number().max(1) as usize),
+        .about("Sets `gpudio.threads`.")
+        .apply(|s, v| s.threads = v.number().max(1) as usize),
     Key::new("execution.parallel_io", Kind::Flag, "true")
-        .does("If false, sets `gpudio.threads` to 1.")
-        .by(|s, v| if !v.flag() { s.threads = 1 }),
+        .about("If false, sets `gpudio.threads` to 1.")
+        .apply(|s, v| if !v.flag() { s.threads = 1 }),
     Key::new("execution.max_io_queue_depth", Kind::Count(0, 1 << 20), "128")
-        .does("Sets `gpudio.queue_depth`, within its range.")
-        .by(|s, v| s.queue_depth = v.number().clamp(1, 4096) as usize),
-    Key::new("denylist.mounts", Kind::Texts, "").or(&["blacklist.mounts"])
-        .does("Mount points that are ruled out.")
-        .by(|s, v| s.deny.mounts = v.texts().to_vec()),
-    Key::new("denylist.devices", Kind::Texts, "").or(&["blacklist.devices"])
-        .does("Block devices that are ruled out.")
-        .by(|s, v| s.deny.devices = v.texts().to_vec()),
-    Key::new("denylist.drivers", Kind::Texts, "").or(&["blacklist.drivers"])
-        .does("Storage drivers that are ruled out.")
-        .by(|s, v| s.deny.drivers = v.texts().to_vec()),
-    Key::new("denylist.filesystems", Kind::Texts, "").or(&["blacklist.filesystems"])
-        .does("File system types that are ruled out.")
-        .by(|s, v| s.deny.filesystems = v.texts().to_vec()),
+        .about("Sets `gpudio.queue_depth`, within its range.")
+        .apply(|s, v| s.queue_depth = v.number().clamp(1, 4096) as usize),
+    Key::new("denylist.mounts", Kind::Texts, "").aliases(&["blacklist.mounts"])
+        .about("Mount points that are ruled out.")
+        .apply(|s, v| s.deny.mounts = v.texts().to_vec()),
+    Key::new("denylist.devices", Kind::Texts, "").aliases(&["blacklist.devices"])
+        .about("Block devices that are ruled out.")
+        .apply(|s, v| s.deny.devices = v.texts().to_vec()),
+    Key::new("denylist.drivers", Kind::Texts, "").aliases(&["blacklist.drivers"])
+        .about("Storage drivers that are ruled out.")
+        .apply(|s, v| s.deny.drivers = v.texts().to_vec()),
+    Key::new("denylist.filesystems", Kind::Texts, "").aliases(&["blacklist.filesystems"])
+        .about("File system types that are ruled out.")
+        .apply(|s, v| s.deny.filesystems = v.texts().to_vec()),
 
     Key::new("gpudio.route", Kind::Choice(&["auto", "direct", "relay", "mapped", "staged", "host"]), "auto")
         .env("GPUDIO_ROUTE")
-        .does("The route to force.")
-        .by(|s, v| s.route = v.text().parse().ok()),
+        .about("The route to force.")
+        .apply(|s, v| s.route = v.text().parse().ok()),
     Key::new("gpudio.prefer", Kind::Choice(&["speed", "low-cpu"]), "speed").env("GPUDIO_PREFER")
-        .does("Whether the automatic route saves time or CPU time.")
-        .by(|s, v| s.prefer = if v.text() == "speed" { Prefer::Speed } else { Prefer::LowCpu }),
+        .about("Whether the automatic route saves time or CPU time.")
+        .apply(|s, v| s.prefer = if v.text() == "speed" { Prefer::Speed } else { Prefer::LowCpu }),
     Key::new("gpudio.threads", Kind::Count(0, 1024), "0").env("GPUDIO_THREADS")
-        .does("Worker threads; 0 follows the CPU affinity and quota.")
-        .by(|s, v| s.threads = v.number() as usize),
+        .about("Worker threads; 0 follows the CPU affinity and quota.")
+        .apply(|s, v| s.threads = v.number() as usize),
     Key::new("gpudio.chunk_size", Kind::Pages(64 << 10, 16 * MIB), "1MiB").env("GPUDIO_CHUNK_SIZE")
-        .does("The size of one pipelined piece. Cached reads of over 256 MiB take two at a time.")
-        .by(|s, v| s.chunk_size = v.number()),
+        .about("The size of one pipelined piece. Cached reads of over 256 MiB take two at a time.")
+        .apply(|s, v| s.chunk_size = v.number()),
     Key::new("gpudio.queue_depth", Kind::Count(1, 4096), "128").env("GPUDIO_QUEUE_DEPTH")
-        .does("Disk requests in flight.")
-        .by(|s, v| s.queue_depth = v.number() as usize),
+        .about("Disk requests in flight.")
+        .apply(|s, v| s.queue_depth = v.number() as usize),
     Key::new("gpudio.io_uring", Kind::Flag, "true").env("GPUDIO_IO_URING")
-        .does("Use io_uring where the kernel allows it.")
-        .by(|s, v| s.io_uring = v.flag()),
+        .about("Use io_uring where the kernel allows it.")
+        .apply(|s, v| s.io_uring = v.flag()),
     Key::new("gpudio.max_pinned", Kind::Size(MIN_PINNED, ANY), "256MiB").env("GPUDIO_MAX_PINNED")
-        .does("The most pinned host memory.")
-        .by(|s, v| s.max_pinned = v.number()),
+        .about("The most pinned host memory.")
+        .apply(|s, v| s.max_pinned = v.number()),
     Key::new("gpudio.max_relay", Kind::Size(0, ANY), "128MiB").env("GPUDIO_MAX_RELAY")
-        .does("The most GPU memory for the `relay` route.")
-        .by(|s, v| s.max_relay = v.number()),
+        .about("The most GPU memory for the `relay` route.")
+        .apply(|s, v| s.max_relay = v.number()),
     Key::new("gpudio.max_registered", Kind::Size(0, ANY), "0").env("GPUDIO_MAX_REGISTERED")
-        .does("The most GPU memory that a process maps for peer access; 0 leaves it to the module.")
-        .by(|s, v| s.max_registered = v.number()),
+        .about("The most GPU memory that a process maps for peer access; 0 leaves it to the module.")
+        .apply(|s, v| s.max_registered = v.number()),
     Key::new("gpudio.mapped_min", Kind::Size(0, ANY), "32MiB").env("GPUDIO_MAPPED_MIN")
-        .does("The smallest read that `low-cpu` sends by the `mapped` route.")
-        .by(|s, v| s.mapped_min = v.number()),
+        .about("The smallest read that `low-cpu` sends by the `mapped` route.")
+        .apply(|s, v| s.mapped_min = v.number()),
     Key::new("gpudio.direct_min", Kind::Size(0, ANY), "0").env("GPUDIO_DIRECT_MIN")
-        .does("The smallest request that may go peer to peer.")
-        .by(|s, v| s.direct_min = v.number()),
+        .about("The smallest request that may go peer to peer.")
+        .apply(|s, v| s.direct_min = v.number()),
     Key::new("gpudio.cufile_version", Kind::Choice(VERSIONS), "auto").env("GPUDIO_CUFILE_VERSION")
-        .does("The version that `cuFileGetVersion` reports, and so the layout of the statistics; auto follows the caller."),
+        .about("The version that `cuFileGetVersion` reports, and so the layout of the statistics; auto follows the caller."),
 
     Key::new("profile.nvtx", Kind::Flag, "false").env("CUFILE_NVTX"),
     Key::new("properties.per_buffer_cache_size_kb", Kind::Count(4, MAX_KIB), "1024"),
     Key::new("properties.io_batchsize", Kind::Count(1, 1 << 20), "128"),
     Key::new("properties.batch_io_timeout_ms", Kind::Count(0, u32::MAX as u64), "5")
-        .or(&["properties.max_batch_io_timeout_msecs"]),
+        .aliases(&["properties.max_batch_io_timeout_msecs"]),
     Key::new("properties.allow_system_memory", Kind::Flag, "true"),
     Key::new("properties.use_pci_p2pdma", Kind::Flag, "true").env("CUFILE_USE_PCIP2PDMA"),
     Key::new("properties.prefer_iouring", Kind::Flag, "false"),
@@ -207,7 +208,7 @@ pub static KEYS: &[Key] = &[
     Key::new("miscellaneous.stream_memops_bypass", Kind::Flag, "false"),
 ];
 
-/// NVIDIA's keys that are passed over unread. A `*` stands for any ending.
+/// NVIDIA's keys that are ignored without a warning. A `*` stands for any ending.
 pub static IGNORED_KEYS: &[&str] = &[
     "block.*",
     "fs.*",
@@ -228,6 +229,7 @@ pub static IGNORED_KEYS: &[&str] = &[
 /// The newest release of cuFile whose whole interface the library has.
 pub const NEWEST_CUFILE: &str = "1.20";
 
+/// The values of `gpudio.cufile_version`.
 const VERSIONS: &[&str] = &[
     "auto",
     "1.7",

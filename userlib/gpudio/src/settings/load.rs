@@ -18,13 +18,13 @@ use super::{MIN_PINNED, MountTuning, Settings, SettingsError};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Origin {
-    /// Nothing set it.
+    /// No source set the value.
     Default,
     /// The settings file.
     File {
-        /// The file.
+        /// The path of the file.
         path: PathBuf,
-        /// The line, from 1; `None` for the file as a whole.
+        /// The line, counted from 1, or `None` for the file as a whole.
         line: Option<usize>,
     },
     /// An environment variable.
@@ -64,15 +64,17 @@ impl fmt::Display for Origin {
 pub struct Entry {
     /// The key.
     pub key: &'static Key,
-    /// Its value. For gpudio's own keys it is the one in effect, even if one of NVIDIA's set it.
+    /// The key's value. For one of gpudio's own keys this is the value in effect, even if it came
+    /// from one of NVIDIA's keys.
     pub value: Value,
     /// Where the value came from.
     pub origin: Origin,
 }
 
 impl Entry {
-    /// NVIDIA's stock file spells out defaults, such as four threads, that nobody chose.
-    fn is_chosen(&self) -> bool {
+    /// Whether somebody chose this value. NVIDIA's stock file spells out that library's defaults,
+    /// such as four threads, so in a file one of NVIDIA's keys counts only if it differs from them.
+    fn is_explicit(&self) -> bool {
         match self.origin {
             Origin::Default => false,
             Origin::File { .. } => self.key.is_own() || self.value != self.key.default_value(),
@@ -85,16 +87,18 @@ impl Entry {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Loaded {
-    /// What the engine reads.
+    /// The settings that the engine reads.
     pub settings: Settings,
     /// One entry for each of [`KEYS`], in that order.
     pub entries: Vec<Entry>,
     /// The settings file, if there was one.
     pub file: Option<PathBuf>,
-    /// What was passed over: a forbidden file, unknown keys, and bad values of keys with no effect.
+    /// What was ignored: a file that the user may not read, unknown keys, misspelt variables, and
+    /// bad values of keys that have no effect.
     pub warnings: Vec<SettingsError>,
-    /// The entries as their sources gave them.
-    given: Vec<Entry>,
+    /// The entries as their sources gave them, before one key could override another.
+    unresolved: Vec<Entry>,
+    /// The tuning of each mount, as the file gave it.
     mounts: Vec<MountTuning>,
 }
 
@@ -103,21 +107,22 @@ pub fn file_path() -> PathBuf {
     variable("CUFILE_ENV_PATH_JSON").map_or("/etc/cufile.json".into(), PathBuf::from)
 }
 
-/// A variable that is not empty. A set-uid program has none: its caller must not pick its files.
+/// The value of an environment variable, unless it is empty. A set-uid program sees no variables,
+/// because its caller must not choose which files it reads and writes.
 pub fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !is_secure_execution() && !value.is_empty())
 }
 
 /// A warning, if `name` is nearly that of one of our variables.
 pub(super) fn misspelt(name: &str) -> Option<SettingsError> {
-    const MOST_SLIPS: usize = 2;
+    const MAX_EDIT_DISTANCE: usize = 2;
     let upper = name.to_ascii_uppercase();
     let known =
         (KEYS.iter().filter_map(|key| key.variable)).filter(|_| upper.starts_with("GPUDIO_"));
-    let (slips, meant) = known
+    let (distance, meant) = known
         .map(|known| (strsim::levenshtein(&upper, known), known))
         .min()?;
-    (slips <= MOST_SLIPS && name != meant).then(|| SettingsError {
+    (distance <= MAX_EDIT_DISTANCE && name != meant).then(|| SettingsError {
         origin: Origin::Variable(meant),
         cause: format!("{name:?} is set and has no effect; rename it if you meant this one"),
     })
@@ -130,13 +135,13 @@ impl Default for Loaded {
             value: key.default_value(),
             origin: Origin::Default,
         };
-        let given: Vec<_> = KEYS.iter().map(entry).collect();
+        let unresolved: Vec<_> = KEYS.iter().map(entry).collect();
         Loaded {
             settings: Settings::default(),
-            entries: given.clone(),
+            entries: unresolved.clone(),
             file: None,
             warnings: Vec::new(),
-            given,
+            unresolved,
             mounts: Vec::new(),
         }
     }
@@ -153,7 +158,7 @@ impl Loaded {
             match document::read(path) {
                 Ok(Some(bytes)) => loaded.read_file(path, &bytes)?,
                 Ok(None) => {}
-                // A user who may not read the machine's file cannot mend it either.
+                // This is only a warning, because a user who may not read the file cannot fix it.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     loaded.warnings.push(document::unreadable(path, &error));
                 }
@@ -169,7 +174,7 @@ impl Loaded {
                 Some(text) => key.kind.parse(text),
                 None => Err("expected UTF-8 text".to_owned()),
             };
-            loaded.give(key, value, Origin::Variable(name))?;
+            loaded.store(key, value, Origin::Variable(name))?;
         }
         loaded.resolve();
         Ok(loaded)
@@ -180,7 +185,7 @@ impl Loaded {
         self.entries.iter().find(|entry| entry.key.name == name)
     }
 
-    /// Sets a key on the program's behalf, above every other source.
+    /// Sets a key for the program. That takes precedence over every other source.
     pub fn set(&mut self, name: &str, text: &str) -> Result<(), SettingsError> {
         let refuse = |cause| SettingsError {
             origin: Origin::Program,
@@ -188,7 +193,7 @@ impl Loaded {
         };
         let key = Key::find(name).ok_or_else(|| refuse("there is no such setting".to_owned()))?;
         let value = key.kind.parse(text).map_err(refuse)?;
-        self.give(key, Ok(value), Origin::Program)?;
+        self.store(key, Ok(value), Origin::Program)?;
         self.resolve();
         Ok(())
     }
@@ -206,6 +211,8 @@ impl Loaded {
         }
     }
 
+    /// Reads one JSON object. `prefix` holds the names of the sections around it, each with its
+    /// dot.
     fn read_section(
         &mut self,
         document: &Document,
@@ -220,7 +227,7 @@ impl Loaded {
                 (_, Json::NullKeyword(_)) => {}
                 (Some(key), json) => {
                     let origin = document.error(position, "").origin;
-                    self.give(key, value_of(document, key, json), origin)?;
+                    self.store(key, value_of(document, key, json), origin)?;
                 }
                 (None, Json::Object(mounts)) if name == "gpudio.mounts" => {
                     self.read_mounts(document, mounts)?;
@@ -239,6 +246,7 @@ impl Loaded {
         Ok(())
     }
 
+    /// Reads the `gpudio.mounts` section.
     fn read_mounts(&mut self, document: &Document, mounts: &Object) -> Result<(), SettingsError> {
         for mount in &mounts.properties {
             let path = Path::new(mount.name.as_str());
@@ -256,14 +264,14 @@ impl Loaded {
             for field in &fields.properties {
                 let name = field.name.as_str().trim();
                 let key = Key::find(&format!("gpudio.{name}"));
-                let Some(key) = key.filter(|key| tune(&mut tuning, key, None)) else {
+                let Some(key) = key.filter(|key| set_mount_value(&mut tuning, key, None)) else {
                     self.warn_unknown(document, field.start(), name);
                     continue;
                 };
                 if field.value.as_null_keyword().is_none() {
                     let value = value_of(document, key, &field.value)
                         .map_err(|why| document.error(field.start(), format!("{name}: {why}")))?;
-                    tune(&mut tuning, key, Some(value.number()));
+                    set_mount_value(&mut tuning, key, Some(value.number()));
                 }
             }
             self.mounts.retain(|earlier| earlier.path != path);
@@ -277,14 +285,15 @@ impl Loaded {
         self.warnings.push(document.error(position, cause));
     }
 
-    fn give(
+    /// Stores a key's value. A bad value is an error, or a warning if the key has no effect.
+    fn store(
         &mut self,
         key: &'static Key,
         value: Result<Value, String>,
         origin: Origin,
     ) -> Result<(), SettingsError> {
         match value {
-            Ok(value) => self.given[index_of(key.name)] = Entry { key, value, origin },
+            Ok(value) => self.unresolved[index_of(key.name)] = Entry { key, value, origin },
             Err(why) => {
                 let cause = format!("{}: {why}", key.name);
                 let error = SettingsError { origin, cause };
@@ -297,16 +306,17 @@ impl Loaded {
         Ok(())
     }
 
-    /// Applies the chosen values from the weakest source to the strongest.
+    /// Computes `settings` and `entries`, by applying the values from the weakest source to the
+    /// strongest.
     fn resolve(&mut self) {
         let mut settings = Settings {
             mounts: self.mounts.clone(),
             ..Settings::default()
         };
-        self.entries = self.given.clone();
-        let mut chosen: Vec<_> = self.given.iter().filter(|e| e.is_chosen()).collect();
-        chosen.sort_by_key(|entry| entry.origin.precedence());
-        for entry in chosen {
+        self.entries = self.unresolved.clone();
+        let mut explicit: Vec<_> = self.unresolved.iter().filter(|e| e.is_explicit()).collect();
+        explicit.sort_by_key(|entry| entry.origin.precedence());
+        for entry in explicit {
             let before = shared_values(&settings);
             match entry.key.apply {
                 Some(apply) => apply(&mut settings, &entry.value),
@@ -319,19 +329,21 @@ impl Loaded {
                 }
             }
         }
-        // Tuning comes from the file, so it yields to what the file yields to.
+        // A mount's tuning comes from the file, so a variable or the program overrides it.
         for entry in self.entries.iter().filter(|e| e.origin.precedence() > 1) {
             for mount in &mut settings.mounts {
-                tune(mount, entry.key, None);
+                set_mount_value(mount, entry.key, None);
             }
         }
         self.settings = settings;
     }
 
+    /// If `key` is one of NVIDIA's lists of slab sizes or counts, lowers the matching memory limit
+    /// to the total size of those slabs.
     fn apply_slabs(&self, key: &Key, settings: &mut Settings) {
         let total = |sizes: &str, counts: &str| {
             let [sizes_kib, slabs] =
-                [sizes, counts].map(|n| self.given[index_of(n)].value.counts());
+                [sizes, counts].map(|n| self.unresolved[index_of(n)].value.counts());
             let applies = [sizes, counts].contains(&key.name) && sizes_kib.len() == slabs.len();
             let bytes = sizes_kib.iter().zip(slabs);
             let bytes = bytes.map(|(size, count)| size.saturating_mul(*count).saturating_mul(1024));
@@ -364,8 +376,8 @@ fn shared_values(s: &Settings) -> [(&'static str, Value); 6] {
     ]
 }
 
-/// Sets or clears a mount's value for `key`; false if mounts have none.
-fn tune(mount: &mut MountTuning, key: &Key, number: Option<u64>) -> bool {
+/// Sets or clears a mount's value for `key`. Returns false if the key cannot be set per mount.
+fn set_mount_value(mount: &mut MountTuning, key: &Key, number: Option<u64>) -> bool {
     match key.name {
         "gpudio.threads" => mount.threads = number.map(|n| n as usize),
         "gpudio.chunk_size" => mount.chunk_size = number,

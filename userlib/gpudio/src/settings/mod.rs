@@ -1,6 +1,8 @@
 //! Settings: from the program, then the environment, then `cufile.json`, then the defaults.
 //!
-//! [`Settings`] is what the engine reads. [`Loaded`] adds each [`Key`]'s value and [`Origin`].
+//! [`Settings`] is what the engine reads. [`Settings::load`] returns it inside a [`Loaded`], which
+//! also has an [`Entry`] for each [`Key`]: the key's [`Value`], and the [`Origin`] that set it. A
+//! key is one of gpudio's own or one of NVIDIA's, and several keys may steer one field.
 
 mod document;
 mod keys;
@@ -29,19 +31,19 @@ const MIB: u64 = 1 << 20;
 /// The least pinned host memory that the `staged` route can work with.
 pub const MIN_PINNED: u64 = 4 * MIB;
 
-/// What the planner saves when routes differ in both.
+/// What the planner minimises when one route is faster and another costs less CPU time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Prefer {
-    /// Time.
+    /// The time that a request takes.
     #[default]
     Speed,
-    /// CPU time.
+    /// The CPU time that a request costs.
     LowCpu,
 }
 
-/// Storage that an administrator has ruled out.
+/// Storage on which an administrator has forbidden peer-to-peer I/O.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct DenyList {
@@ -79,17 +81,17 @@ pub struct MountTuning {
 pub struct Settings {
     /// The route to force, or `None` to let the planner choose.
     pub route: Option<Route>,
-    /// What the planner saves.
+    /// Whether the planner minimises time or CPU time.
     pub prefer: Prefer,
-    /// Worker threads; 0 follows the CPU affinity and quota.
+    /// The number of worker threads. With 0, it follows the CPU affinity and quota.
     pub threads: usize,
-    /// The size of one pipelined piece.
+    /// The size of the chunks into which a large transfer is split, so that I/O and copies overlap.
     pub chunk_size: u64,
-    /// Disk requests in flight.
+    /// The most disk requests in flight at once.
     pub queue_depth: usize,
     /// Whether io_uring may be used.
     pub io_uring: bool,
-    /// The most pinned host memory.
+    /// The most host memory that the engine pins.
     pub max_pinned: u64,
     /// The most GPU memory for the `relay` route's pool, on each GPU.
     pub max_relay: u64,
@@ -103,9 +105,9 @@ pub struct Settings {
     pub allow_compat_mode: bool,
     /// Whether GPU I/O always passes through host memory.
     pub force_compat_mode: bool,
-    /// Storage that is ruled out.
+    /// The storage that must not go peer to peer.
     pub deny: DenyList,
-    /// Tuning for single mounts.
+    /// The mounts that have tuning of their own.
     pub mounts: Vec<MountTuning>,
     /// Where and how much to log.
     pub log: LogSettings,
@@ -156,7 +158,7 @@ impl Settings {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {cause}")]
 pub struct SettingsError {
-    /// Where the fault is.
+    /// The file and line, or the variable, that is at fault.
     pub origin: Origin,
     /// What is wrong, and what would be right.
     pub cause: String,

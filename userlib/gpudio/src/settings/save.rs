@@ -13,7 +13,7 @@ use super::{Loaded, MountTuning, SettingsError, Value, document};
 pub fn save_tuning(path: &Path, tuning: &MountTuning) -> Result<(), SettingsError> {
     let fail = |cause: String| SettingsError::in_file(path, None, format!("cannot save: {cause}"));
     let target = Target::new(path).map_err(|error| fail(error.to_string()))?;
-    // Two savers must not lose each other's change.
+    // Without the lock, two processes that save at once would lose one of the changes.
     let _lock = target.lock().map_err(|error| fail(error.to_string()))?;
 
     let old = document::read(path).map_err(|error| document::unreadable(path, &error))?;
@@ -33,6 +33,7 @@ pub fn save_tuning(path: &Path, tuning: &MountTuning) -> Result<(), SettingsErro
     (target.write(new.as_bytes(), 0o666)).map_err(|error| fail(error.to_string()))
 }
 
+/// Returns the text of the settings file `old`, with the mount's tuning added or replaced.
 fn edit(old: &[u8], tuning: &MountTuning) -> Result<String, String> {
     let old = std::str::from_utf8(old).ok().filter(|t| !t.contains('\0'));
     let old = old.ok_or("the file is not UTF-8: convert it first")?;
@@ -53,7 +54,7 @@ fn edit(old: &[u8], tuning: &MountTuning) -> Result<String, String> {
     Ok(format!("{}{root}", &old[..old.len() - body.len()]))
 }
 
-/// Makes a name fit for a JSON string. The editor escapes quotes itself, but nothing else.
+/// Escapes a name for a JSON string. `jsonc_parser` escapes quotes itself, but nothing else.
 fn escape_all_but_quotes(name: &str) -> String {
     let escape = |part| {
         let quoted = serde_json::Value::from(part).to_string();

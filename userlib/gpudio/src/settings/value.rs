@@ -18,7 +18,7 @@ pub enum Kind {
     Size(u64, u64),
     /// A [`Kind::Size`] in whole pages of 4 KiB.
     Pages(u64, u64),
-    /// One of some words, in any case.
+    /// One of the listed words, in upper or lower case.
     Choice(&'static [&'static str]),
     /// Any text.
     Text,
@@ -33,17 +33,17 @@ pub enum Kind {
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Value {
-    /// Of a [`Kind::Flag`].
+    /// The value of a [`Kind::Flag`].
     Flag(bool),
-    /// Of a [`Kind::Count`].
+    /// The value of a [`Kind::Count`].
     Count(u64),
-    /// Of a [`Kind::Size`] or [`Kind::Pages`], in bytes.
+    /// The value of a [`Kind::Size`] or [`Kind::Pages`], in bytes.
     Size(u64),
-    /// Of a [`Kind::Text`] or [`Kind::Choice`].
+    /// The value of a [`Kind::Text`] or [`Kind::Choice`].
     Text(String),
-    /// Of a [`Kind::Texts`].
+    /// The value of a [`Kind::Texts`].
     Texts(Vec<String>),
-    /// Of a [`Kind::Counts`].
+    /// The value of a [`Kind::Counts`].
     Counts(Vec<u64>),
 }
 
@@ -69,7 +69,7 @@ impl Kind {
             Kind::Text => Some(Value::Text(text.to_owned())),
             Kind::Texts | Kind::Counts => return self.parse_list(text.split(',')),
         };
-        value.ok_or_else(|| self.refusal(text))
+        value.ok_or_else(|| self.mismatch(text))
     }
 
     pub(super) fn parse_list<'a>(
@@ -80,14 +80,14 @@ impl Kind {
         match self {
             Kind::Texts => Ok(Value::Texts(items.map(str::to_owned).collect())),
             Kind::Counts => items
-                .map(|item| parse_count(item).ok_or_else(|| self.refusal(item)))
+                .map(|item| parse_count(item).ok_or_else(|| self.mismatch(item)))
                 .collect::<Result<_, _>>()
                 .map(Value::Counts),
             _ => Err(format!("expected {self}, found a list")),
         }
     }
 
-    fn refusal(self, found: &str) -> String {
+    fn mismatch(self, found: &str) -> String {
         let shown: String = found.chars().take(60).collect();
         format!("expected {self}, found {shown:?}")
     }
@@ -158,7 +158,7 @@ impl Value {
     }
 }
 
-/// The form that [`Kind::parse`] reads back.
+/// Prints a value in a form that [`Kind::parse`] reads back.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {

@@ -1,4 +1,9 @@
-//! The eight ways in which a benchmark moves its bytes.
+//! Makes the calls of each of gdsio's transfer types (`-x`).
+//!
+//! The library's batch and stream calls and CUDA's asynchronous copies take raw addresses, so this
+//! file wraps them.
+
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
@@ -11,22 +16,23 @@ use gpudio::cuda::{Gpu, PinnedBuffer, Stream};
 use gpudio::stats::Transfer;
 use gpudio::{Direction, Engine, Extent, Request, StreamOp};
 
-use super::workload::Way;
+use super::workload::TransferType;
 use crate::buffer::Buffer;
 use crate::datafile::{BLOCK, DataFile};
 
-/// A file, as the system calls and as the library see it.
+/// One file, opened both for plain system calls and for the library.
 pub struct Handle<'a> {
     pub data: &'a DataFile,
     pub library: gpudio::File,
 }
 
+/// One read or write of a benchmark.
 #[derive(Clone)]
 pub struct Operation<'a> {
     pub file: &'a Handle<'a>,
     pub direction: Direction,
     pub range: Range<u64>,
-    /// Where in the thread's buffer the bytes lie.
+    /// The offset of the bytes in the thread's buffer.
     pub slot: u64,
 }
 
@@ -44,6 +50,7 @@ impl Operation<'_> {
         )
     }
 
+    /// Fails unless the library moved every byte.
     fn check(&self, result: gpudio::Result<Transfer>) -> Result<()> {
         let moved = result
             .with_context(|| format!("{} failed", self.describe()))?
@@ -56,7 +63,8 @@ impl Operation<'_> {
         Ok(())
     }
 
-    /// The same by a system call: past the page cache if that is wanted and the range is aligned.
+    /// Runs the operation by `pread` or `pwrite`, with `O_DIRECT` unless `cached` is set or the
+    /// range is unaligned.
     fn by_cpu(&self, memory: &mut [u8], cached: bool) -> Result<()> {
         let aligned = (self.range.start | self.range.end) % BLOCK == 0;
         let data = self.file.data;
@@ -74,37 +82,47 @@ impl Operation<'_> {
     }
 }
 
-pub enum Mover<'a> {
+/// How one thread runs its operations. It must be dropped before the buffer that it was given,
+/// since its last copy may still be running.
+pub enum Backend<'a> {
     Blocking,
     Batch,
     Stream(Stream),
     CpuOnly,
-    CpuGpu(Bounce<'a>),
+    CpuGpu(BounceCopy<'a>),
 }
 
-/// The usual way without cuFile: system calls on pinned memory, and copies to or from the GPU.
-pub struct Bounce<'a> {
-    way: Way,
+/// I/O as programs do it without cuFile: system calls on a pinned bounce buffer, and copies between
+/// that and the GPU.
+pub struct BounceCopy<'a> {
+    transfer_type: TransferType,
     stream: Stream,
-    /// The asynchronous way copies one of two while the disk has the other.
+    /// The bounce buffers. `-x 3` has two, so that one is copied while the disk uses the other.
     pinned: Vec<PinnedBuffer>,
-    /// A write whose bytes are in the last pinned buffer.
+    /// A write whose bytes are in the last pinned buffer, and not yet in the file.
     unwritten: Option<Operation<'a>>,
 }
 
-impl<'a> Mover<'a> {
-    pub fn new(way: Way, gpu: &dyn Fn() -> Result<Gpu>, io_size: u64) -> Result<Mover<'a>> {
-        Ok(match way {
-            Way::CuFile => Mover::Blocking,
-            Way::Batch => Mover::Batch,
-            Way::Stream | Way::BatchStream => Mover::Stream(gpu()?.stream()?),
-            Way::CpuOnly => Mover::CpuOnly,
-            Way::CpuGpu | Way::CpuAsyncGpu | Way::CpuCachedGpu => {
-                let (gpu, count) = (gpu()?, 1 + usize::from(way == Way::CpuAsyncGpu));
-                // Whole pages, since CUDA packs smaller allocations closer than O_DIRECT allows.
+impl<'a> Backend<'a> {
+    pub fn new(
+        transfer_type: TransferType,
+        gpu: &dyn Fn() -> Result<Gpu>,
+        io_size: u64,
+    ) -> Result<Backend<'a>> {
+        Ok(match transfer_type {
+            TransferType::CuFile => Backend::Blocking,
+            TransferType::Batch => Backend::Batch,
+            TransferType::Stream | TransferType::BatchStream => Backend::Stream(gpu()?.stream()?),
+            TransferType::CpuOnly => Backend::CpuOnly,
+            TransferType::CpuGpu | TransferType::CpuAsyncGpu | TransferType::CpuCachedGpu => {
+                let (gpu, count) = (
+                    gpu()?,
+                    1 + usize::from(transfer_type == TransferType::CpuAsyncGpu),
+                );
+                // Allocate whole pages, since CUDA does not align smaller allocations for O_DIRECT.
                 let len = io_size.next_multiple_of(BLOCK) as usize;
-                Mover::CpuGpu(Bounce {
-                    way,
+                Backend::CpuGpu(BounceCopy {
+                    transfer_type,
                     stream: gpu.stream()?,
                     pinned: (0..count)
                         .map(|_| gpu.alloc_pinned(len))
@@ -117,7 +135,8 @@ impl<'a> Mover<'a> {
 
     /// Runs operations whose slots lie in `buffer` and do not overlap.
     ///
-    /// Returns when each ended. The blocking ways take one operation, and return no time.
+    /// A batch or a stream returns the time at which each operation ended. The blocking transfer
+    /// types return no times.
     pub fn run(
         &mut self,
         engine: &Engine,
@@ -125,6 +144,8 @@ impl<'a> Mover<'a> {
         batch: &[Operation<'a>],
     ) -> Result<Vec<Instant>> {
         let base = buffer.address();
+        let fits = |op: &Operation| op.slot + op.len() <= buffer.len();
+        ensure!(batch.iter().all(fits), "a request lies outside the buffer");
         // SAFETY: the slots lie in the buffer, which stays borrowed until every request has ended.
         let request = |op: &Operation| unsafe {
             Request::new(
@@ -137,7 +158,8 @@ impl<'a> Mover<'a> {
             )
         };
         let collect = |results: mpsc::Receiver<(usize, _, Instant)>| {
-            // All must end before the first error lets go of the buffer.
+            // Every request must end before an error is returned, since the caller may then free
+            // the buffer.
             let results: Vec<_> = results.iter().take(batch.len()).collect();
             ensure!(results.len() == batch.len(), "a request never completed");
             (results.into_iter())
@@ -145,14 +167,14 @@ impl<'a> Mover<'a> {
                 .collect()
         };
         match self {
-            Mover::Blocking => in_turn(batch, |op| op.check(engine.run(request(op)))),
-            Mover::Batch => {
+            Backend::Blocking => one_by_one(batch, |op| op.check(engine.run(request(op)))),
+            Backend::Batch => {
                 let (sender, results) = mpsc::channel();
                 let done = move |index, result| drop(sender.send((index, result, Instant::now())));
                 engine.submit(batch.iter().map(request).collect(), done);
                 collect(results)
             }
-            Mover::Stream(stream) => {
+            Backend::Stream(stream) => {
                 let (sender, results) = mpsc::channel();
                 let queued = batch.iter().enumerate().try_for_each(|(index, op)| {
                     let sender = sender.clone();
@@ -169,7 +191,7 @@ impl<'a> Mover<'a> {
                         resolve: move || Ok(extent),
                         done: move |result| drop(sender.send((index, result, Instant::now()))),
                     };
-                    // SAFETY: as for `request`, since the stream is drained below.
+                    // SAFETY: the slot lies in the buffer, and the stream is drained below.
                     unsafe { engine.enqueue(stream.raw(), operation) }
                 });
                 drop(sender);
@@ -177,45 +199,52 @@ impl<'a> Mover<'a> {
                 queued?;
                 collect(results)
             }
-            Mover::CpuOnly => {
+            Backend::CpuOnly => {
                 let memory = buffer.as_host().context("-x 1 needs host memory")?;
-                in_turn(batch, |op| op.by_cpu(memory, false))
+                one_by_one(batch, |op| op.by_cpu(memory, false))
             }
-            Mover::CpuGpu(bounce) => in_turn(batch, |op| bounce.run(base, op)),
+            Backend::CpuGpu(bounce) => one_by_one(batch, |op| bounce.run(base, op)),
         }
     }
 
-    /// Completes what the asynchronous CPU way has left under way.
+    /// Completes the copy or the write that `-x 3` has left in progress.
     pub fn finish(&mut self) -> Result<()> {
         match self {
-            Mover::CpuGpu(bounce) => bounce.finish(),
+            Backend::CpuGpu(bounce) => bounce.finish(),
             _ => Ok(()),
         }
     }
 }
 
-fn in_turn<'a>(
+fn one_by_one<'a>(
     batch: &[Operation<'a>],
     run: impl FnMut(&Operation<'a>) -> Result<()>,
 ) -> Result<Vec<Instant>> {
     batch.iter().try_for_each(run).map(|()| Vec::new())
 }
 
-impl<'a> Bounce<'a> {
+impl<'a> BounceCopy<'a> {
     fn run(&mut self, device: u64, op: &Operation<'a>) -> Result<()> {
-        let (len, overlaps) = (op.len() as usize, self.way == Way::CpuAsyncGpu);
+        let (len, overlaps) = (
+            op.len() as usize,
+            self.transfer_type == TransferType::CpuAsyncGpu,
+        );
         if op.direction == Direction::Read {
-            op.by_cpu(&mut self.pinned[0], self.way == Way::CpuCachedGpu)?;
+            op.by_cpu(
+                &mut self.pinned[0],
+                self.transfer_type == TransferType::CpuCachedGpu,
+            )?;
             if overlaps {
                 self.stream.synchronize()?;
             }
-            // SAFETY: both hold `len` bytes, and the stream is drained before either is used again.
+            // SAFETY: the pinned buffer and the GPU buffer both hold `len` bytes. The stream is
+            // drained before the CPU uses this pinned buffer again, and before either is freed.
             unsafe {
                 self.stream
                     .copy_to_device(device, self.pinned[0].as_ptr(), len)
             }?;
         } else {
-            // SAFETY: as above.
+            // SAFETY: both buffers hold `len` bytes, and the stream is drained below or on drop.
             unsafe {
                 self.stream
                     .copy_from_device(self.pinned[0].as_mut_ptr(), device, len)
@@ -234,7 +263,9 @@ impl<'a> Bounce<'a> {
 
     fn write_previous(&mut self) -> Result<()> {
         match (self.unwritten.take(), self.pinned.last_mut()) {
-            (Some(op), Some(memory)) => op.by_cpu(memory, self.way == Way::CpuCachedGpu),
+            (Some(op), Some(memory)) => {
+                op.by_cpu(memory, self.transfer_type == TransferType::CpuCachedGpu)
+            }
             _ => Ok(()),
         }
     }
@@ -245,7 +276,7 @@ impl<'a> Bounce<'a> {
     }
 }
 
-impl Drop for Bounce<'_> {
+impl Drop for BounceCopy<'_> {
     fn drop(&mut self) {
         // After an error a copy may still be using the pinned memory.
         let _ = self.stream.synchronize();

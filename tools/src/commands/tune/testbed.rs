@@ -8,27 +8,29 @@ use gpudio::settings::Settings;
 use gpudio::{Direction, Engine, Route};
 use serde::Serialize;
 
-use crate::commands::bench::workload::{Access, IoSizes, Job, Length, Target, Way, Workload};
+use crate::commands::bench::workload::{
+    Access, IoSizes, Job, RunLength, Target, TransferType, Workload,
+};
 use crate::commands::bench::{Outcome, runner};
 use crate::datafile::{self, DataFile};
 use crate::output::units::{self, GIB, MIB};
 use crate::pattern::Pattern;
 
-const PROBE: u64 = 8 * MIB;
+const PROBE_SIZE: u64 = 8 * MIB;
 const BATCH: usize = 128;
 
-/// A kind of read.
+/// A pattern of reads to measure.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Load {
+pub struct ReadPattern {
     pub cached: bool,
     pub io_size: u64,
-    /// Random requests in batches, not sequential ones in turn.
+    /// Whether the requests are random and batched. Otherwise they are sequential and blocking.
     pub batched: bool,
 }
 
-impl Load {
-    pub fn sequential(cached: bool, io_size: u64) -> Load {
-        Load {
+impl ReadPattern {
+    pub fn sequential(cached: bool, io_size: u64) -> ReadPattern {
+        ReadPattern {
             cached,
             io_size,
             batched: false,
@@ -40,41 +42,44 @@ impl Load {
             if self.cached { "cached" } else { "uncached" },
             units::size(self.io_size),
         );
-        match self.batched {
-            true => format!("{cache} batches of {BATCH} x {size}"),
-            false => format!("{cache} reads of {size}"),
+        if self.batched {
+            format!("{cache} batches of {BATCH} x {size}")
+        } else {
+            format!("{cache} reads of {size}")
         }
     }
 }
 
-pub struct Rig {
-    /// One that is evicted before each run, and one that stays in the page cache.
+/// Measures read patterns on two scratch files, under any settings.
+pub struct Testbed {
+    /// The first file is evicted before each run, and the second stays in the page cache.
     files: [DataFile; 2],
     pub file_size: u64,
     gpu: usize,
-    slice: Duration,
+    /// The length of one measurement.
+    run_time: Duration,
 }
 
-impl Rig {
+impl Testbed {
     /// Makes files that take about a tenth of `budget` to write, unless `size` is given.
-    pub fn new(folder: &Path, size: Option<u64>, gpu: usize, budget: Duration) -> Result<Rig> {
+    pub fn new(folder: &Path, size: Option<u64>, gpu: usize, budget: Duration) -> Result<Testbed> {
         let fitting = || {
             let start = Instant::now();
-            DataFile::filled_scratch(folder, PROBE, Pattern::fresh())?;
+            DataFile::filled_scratch(folder, PROBE_SIZE, Pattern::fresh())?;
             let writable =
-                PROBE as f64 * budget.as_secs_f64() / 20.0 / start.elapsed().as_secs_f64();
-            let most = (writable as u64).min(datafile::free_space(folder) / 8);
-            anyhow::Ok(1 << most.clamp(PROBE, GIB).ilog2())
+                PROBE_SIZE as f64 * budget.as_secs_f64() / 20.0 / start.elapsed().as_secs_f64();
+            let max = (writable as u64).min(datafile::free_space(folder) / 8);
+            anyhow::Ok(1 << max.clamp(PROBE_SIZE, GIB).ilog2())
         };
         let file_size = size.map_or_else(fitting, Ok)?;
         let file = || DataFile::filled_scratch(folder, file_size, Pattern::fresh());
         let files = [file()?, file()?];
         files[1].warm(0..file_size)?;
-        Ok(Rig {
+        Ok(Testbed {
             files,
             file_size,
             gpu,
-            slice: budget / 250,
+            run_time: budget / 250,
         })
     }
 
@@ -83,15 +88,20 @@ impl Rig {
         self.file_size / 4
     }
 
-    /// The speed of each load under these settings.
-    pub fn speeds(&self, settings: &Settings, loads: &[Load]) -> Result<Vec<f64>> {
+    /// The speed of each read pattern under these settings.
+    pub fn speeds(&self, settings: &Settings, loads: &[ReadPattern]) -> Result<Vec<f64>> {
         let engine = Engine::new(settings.clone());
-        let speed = |load: &Load| Ok(self.measure(&engine, *load)?.total.bytes_per_second);
+        let speed = |load: &ReadPattern| Ok(self.measure(&engine, *load)?.total.bytes_per_second);
         loads.iter().map(speed).collect()
     }
 
-    /// The speed of a load by one route, or `None` if that route does not serve it here.
-    pub fn speed_by(&self, settings: &Settings, route: Route, load: Load) -> Result<Option<f64>> {
+    /// The speed of a read pattern by one route, or `None` if that route does not serve it here.
+    pub fn speed_by(
+        &self,
+        settings: &Settings,
+        route: Route,
+        load: ReadPattern,
+    ) -> Result<Option<f64>> {
         let mut settings = settings.clone();
         settings.route = Some(route);
         settings.allow_compat_mode = true;
@@ -101,7 +111,7 @@ impl Rig {
         Ok(was_taken.then_some(outcome.total.bytes_per_second))
     }
 
-    fn measure(&self, engine: &Engine, load: Load) -> Result<Outcome> {
+    fn measure(&self, engine: &Engine, load: ReadPattern) -> Result<Outcome> {
         let file = &self.files[usize::from(load.cached)];
         let run = |time| {
             if !load.cached {
@@ -112,10 +122,10 @@ impl Rig {
                     gpu: self.gpu,
                     ..Job::new("tune", Target::File("".into()))
                 }],
-                way: if load.batched {
-                    Way::Batch
+                transfer_type: if load.batched {
+                    TransferType::Batch
                 } else {
-                    Way::CuFile
+                    TransferType::CuFile
                 },
                 access: Access {
                     direction: Direction::Read,
@@ -124,9 +134,9 @@ impl Rig {
                 batch: Some(BATCH),
                 io_sizes: IoSizes::fixed(load.io_size),
                 length: if load.cached {
-                    Length::For(time)
+                    RunLength::For(time)
                 } else {
-                    Length::OnePassWithin(time)
+                    RunLength::OnePassWithin(time)
                 },
                 ..Workload::default()
             };
@@ -135,8 +145,8 @@ impl Rig {
                     .remove(0),
             )
         };
-        // A new engine starts its threads and grows its pools on the first requests.
-        run(self.slice / 4)?;
-        run(self.slice)
+        // Warm up first: a new engine starts its threads and grows its pools on the first requests.
+        run(self.run_time / 4)?;
+        run(self.run_time)
     }
 }

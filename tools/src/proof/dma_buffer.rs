@@ -1,4 +1,4 @@
-//! GPU memory that the module moves on trial, and the comparison of what arrived.
+//! The GPU memory of a proof: transfers through the module, and the comparison of what arrived.
 
 use std::fs::File;
 use std::io;
@@ -9,39 +9,41 @@ use gpudio::cuda::{DeviceBuffer, Gpu};
 use gpudio::kernel::{self, Io, Module, PciAddress, Region, Stop};
 use gpudio::{Direction, Reason};
 
-use super::Setback;
+use super::ProofError;
 use crate::datafile::Aligned;
 use crate::output::units::KIB;
 use crate::pattern::first_difference;
 
-/// Small enough that round-robin sends some requests down each path of a multipath drive.
-const PIECE: u64 = 128 * KIB;
-/// How often to compare bytes of a live drive that someone else keeps changing.
-const TRIES: usize = 5;
+/// Requests are small enough that round-robin sends some down each path of a multipath drive.
+const REQUEST_SIZE: u64 = 128 * KIB;
+/// How often to repeat a comparison while someone else keeps changing those bytes of the drive.
+const MAX_TRIES: usize = 5;
 
 /// An offset in a file that is open with `O_DIRECT`.
 #[derive(Clone, Copy)]
-pub struct Spot<'a> {
+pub struct FilePosition<'a> {
     pub file: &'a File,
     /// The device to name in a message.
     pub name: &'a str,
     pub offset: u64,
 }
 
-pub struct Window {
+/// GPU memory that is registered with the module in its trial mode.
+pub struct DmaBuffer {
     module: Module,
-    // Declared before the buffer, so that it is deregistered before the memory is freed.
+    // The region is declared before the buffer, so that it is deregistered before the memory is
+    // freed.
     region: Region,
     buffer: DeviceBuffer,
 }
 
-impl Window {
+impl DmaBuffer {
     pub fn new(
         module: &Module,
         gpu: &Gpu,
         address: PciAddress,
         len: u64,
-    ) -> Result<Window, Setback> {
+    ) -> Result<DmaBuffer, ProofError> {
         let buffer = gpu
             .alloc(len as usize)
             .context("cannot allocate GPU memory")?;
@@ -50,7 +52,7 @@ impl Window {
             Err(kernel::Error::Refused(refusal)) => return Err(Reason::from(refusal).into()),
             other => other.context("cannot register GPU memory")?,
         };
-        Ok(Window {
+        Ok(DmaBuffer {
             module: module.clone(),
             region,
             buffer,
@@ -61,30 +63,30 @@ impl Window {
         self.buffer.len()
     }
 
-    /// Reads by DMA and by the CPU, and compares.
-    /// `around` runs the DMA, so that the caller can watch it.
+    /// Reads the same bytes by DMA and by the CPU, and compares them. `observe` is given the DMA to
+    /// run, so that the caller can watch which paths it takes.
     pub fn compare_read(
         &mut self,
-        spot: Spot,
+        position: FilePosition,
         len: usize,
-        mut around: impl FnMut(&dyn Fn() -> Result<(), Setback>) -> Result<(), Setback>,
-    ) -> Result<(), Setback> {
-        let Spot { file, name, offset } = spot;
+        mut observe: impl FnMut(&dyn Fn() -> Result<(), ProofError>) -> Result<(), ProofError>,
+    ) -> Result<(), ProofError> {
+        let FilePosition { file, name, offset } = position;
         let by_cpu =
             || Aligned::read(file, offset, len).with_context(|| format!("cannot read {name}"));
-        for _ in 0..TRIES {
+        for _ in 0..MAX_TRIES {
             let expected = by_cpu()?;
             // Every byte starts out wrong, so that even a drive full of zeros proves something.
             let mut got: Vec<u8> = expected.iter().map(|byte| !byte).collect();
             self.upload(&got)?;
-            around(&|| self.transfer(spot, Direction::Read, len as u64))?;
+            observe(&|| self.transfer(position, Direction::Read, len as u64))?;
             (self.buffer.gpu().flush_peer_writes())
                 .and_then(|()| self.buffer.download(0, &mut got))
                 .context("cannot copy from the GPU")?;
             match first_difference(&expected, &got) {
                 None => return Ok(()),
                 Some(at) if *by_cpu()? == *expected => {
-                    return Err(Setback::Lost(format!(
+                    return Err(ProofError::DataLost(format!(
                         "a read from {name} reported success, but byte {at} did not reach the GPU"
                     )));
                 }
@@ -98,12 +100,12 @@ impl Window {
     }
 
     /// Writes `data` by DMA, down to the drives.
-    pub fn write(&mut self, spot: Spot, data: &[u8]) -> Result<(), Setback> {
+    pub fn write(&mut self, position: FilePosition, data: &[u8]) -> Result<(), ProofError> {
         self.upload(data)?;
-        self.transfer(spot, Direction::Write, data.len() as u64)?;
-        spot.file
-            .sync_all()
-            .map_err(|error| Setback::Lost(format!("fsync of {} failed: {error}", spot.name)))
+        self.transfer(position, Direction::Write, data.len() as u64)?;
+        position.file.sync_all().map_err(|error| {
+            ProofError::DataLost(format!("fsync of {} failed: {error}", position.name))
+        })
     }
 
     fn upload(&mut self, data: &[u8]) -> anyhow::Result<()> {
@@ -112,8 +114,13 @@ impl Window {
             .context("cannot copy to the GPU")
     }
 
-    fn transfer(&self, spot: Spot, direction: Direction, len: u64) -> Result<(), Setback> {
-        let Spot { file, name, offset } = spot;
+    fn transfer(
+        &self,
+        position: FilePosition,
+        direction: Direction,
+        len: u64,
+    ) -> Result<(), ProofError> {
+        let FilePosition { file, name, offset } = position;
         let mut done = 0;
         while done < len {
             let outcome = self.module.transfer(Io {
@@ -121,7 +128,7 @@ impl Window {
                 region: &self.region,
                 region_offset: done,
                 file_offset: offset + done,
-                len: PIECE.min(len - done),
+                len: REQUEST_SIZE.min(len - done),
                 direction,
             });
             done += outcome.bytes;
@@ -132,7 +139,7 @@ impl Window {
                 _ if done == len => continue,
                 other => format!("{other:?}"),
             };
-            return Err(Setback::Lost(format!(
+            return Err(ProofError::DataLost(format!(
                 "a peer-to-peer {direction} of {name} stopped at byte {done}: {cause}"
             )));
         }

@@ -1,4 +1,4 @@
-//! One look at the saved volumes: which pairs lack a proof, and in what circumstances.
+//! One poll of the saved volumes: which pairs lack a proof, and the state of their devices.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,42 +8,44 @@ use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::kernel::{DeviceNumber, PciAddress};
 use gpudio_host::Mount;
 
-use crate::commands::enable::orders::Orders;
+use crate::commands::enable::overrides::Overrides;
 use crate::commands::enable::saved::{self, Volume};
 use crate::host::block::Block;
 use crate::host::mounts;
-use crate::host::sysroot::Node;
-use crate::host::verdicts::gpu_node;
+use crate::host::sysroot::SysPath;
+use crate::host::verdicts::gpu_folder;
 
 /// A proof that a pair lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Need {
-    /// The pair is enabled for reads, and what is known to rule out writes is not there now.
+pub struct MissingProof {
+    /// The pair is enabled for reads only, though no known obstacle to writes remains.
     pub writes_only: bool,
-    /// A fingerprint of all that could make the proof end differently. No proof changes it.
-    pub circumstances: u64,
+    /// A hash of everything that could make the proof end differently. A proof itself does not
+    /// change it.
+    pub fingerprint: u64,
 }
 
-pub struct Survey {
+/// The saved volumes, the mounts, the module's pairs and root's overrides at one moment.
+pub struct Scan {
     pub volumes: Vec<Volume>,
     pub mounts: Vec<Mount>,
     pub pairs: Vec<Pair>,
-    orders: Orders,
-    root: Node,
+    overrides: Overrides,
+    root: SysPath,
 }
 
-impl Survey {
-    pub fn take() -> Result<Survey> {
-        let (root, volumes) = (Node::live(), saved::load(saved::FILE.as_ref())?);
-        Ok(Survey {
-            // The mount table of a container host is long.
+impl Scan {
+    pub fn take() -> Result<Scan> {
+        let (root, volumes) = (SysPath::live(), saved::load(saved::FILE.as_ref())?);
+        Ok(Scan {
+            // Skip the mount table if nothing needs it, since that of a container host is long.
             mounts: if volumes.is_empty() {
                 Vec::new()
             } else {
                 mounts::all(&root)
             },
             pairs: sysfs::pairs().context("cannot list the enabled pairs")?,
-            orders: Orders::load()?,
+            overrides: Overrides::load()?,
             volumes,
             root,
         })
@@ -65,10 +67,11 @@ impl Survey {
         self.root.has(&format!("sys/dev/block/{device}"))
     }
 
-    /// `None` if the pair is as it should be, or if its volume or its GPU's driver is absent.
-    pub fn need(&self, volume: &Volume, gpu: Option<PciAddress>) -> Option<Need> {
+    /// The proof that a pair lacks. It is `None` if the pair needs none, if root has disabled it,
+    /// or if its volume or its GPU's driver is absent.
+    pub fn missing_proof(&self, volume: &Volume, gpu: Option<PciAddress>) -> Option<MissingProof> {
         let device = volume.device(&self.mounts)?;
-        if self.orders.forbid(&volume.path, Some(device), gpu) {
+        if self.overrides.is_disabled(&volume.path, Some(device), gpu) {
             return None;
         }
         let verdict = gpu.and_then(|gpu| self.pair(gpu, device));
@@ -80,7 +83,7 @@ impl Survey {
             Some(_) => return None,
         };
         let driver = match gpu {
-            Some(gpu) => Some(gpu_node(gpu).inode("driver")?),
+            Some(gpu) => Some(gpu_folder(gpu).inode("driver")?),
             None => None,
         };
         let block = Block::numbered(&self.root, device)?;
@@ -94,9 +97,9 @@ impl Survey {
         (driver, self.root.inode(sysfs::ROOT), volume.opt_ins).hash(&mut hasher);
         mount.map(|m| (m.id, &m.options)).hash(&mut hasher);
         hash_layers(&block, &mut hasher);
-        Some(Need {
+        Some(MissingProof {
             writes_only,
-            circumstances: hasher.finish(),
+            fingerprint: hasher.finish(),
         })
     }
 }

@@ -1,15 +1,16 @@
-//! Where a file lies on its volume.
+//! The `FS_IOC_FIEMAP` ioctl, which tells where a file lies on its volume.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 
-const FS_IOC_FIEMAP: u32 = rustix::ioctl::opcode::read_write::<[u8; 32]>(b'f', 11) as _;
-const FIEMAP_FLAG_SYNC: u32 = 1;
+use linux_raw_sys::ioctl::{FIEMAP_FLAG_SYNC, FS_IOC_FIEMAP};
+use rustix::ioctl::{Updater, ioctl};
+
+/// The number of extents that one call asks for.
 const BATCH: usize = 32;
 
-/// `struct fiemap_extent`.
+/// The kernel's `struct fiemap_extent`: a run of a file that is contiguous on the volume.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
@@ -21,7 +22,7 @@ pub struct Extent {
     reserved: [u32; 3],
 }
 
-/// `struct fiemap`, with its array.
+/// The kernel's `struct fiemap`, with its array of extents.
 #[repr(C)]
 #[derive(Default)]
 struct Query {
@@ -35,7 +36,7 @@ struct Query {
 }
 
 /// The extents that overlap a range of a file, cut to that range.
-pub fn of(file: &File, range: Range<u64>) -> io::Result<Vec<Extent>> {
+pub fn extents(file: &File, range: Range<u64>) -> io::Result<Vec<Extent>> {
     let (mut extents, mut start) = (Vec::new(), range.start);
     while start < range.end {
         let mut query = Query {
@@ -46,9 +47,7 @@ pub fn of(file: &File, range: Range<u64>) -> io::Result<Vec<Extent>> {
             ..Query::default()
         };
         // SAFETY: the kernel writes at most `capacity` extents, which is the array's length.
-        if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &raw mut query) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut query)) }?;
         if query.found == 0 {
             break;
         }
