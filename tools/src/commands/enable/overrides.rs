@@ -127,7 +127,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_order_that_covers_a_pair_holds() {
+    fn the_last_override_that_covers_a_pair_holds() {
         let [one, two] = ["0000:01:00.0", "0000:02:00.0"].map(|text| text.parse().unwrap());
         let (a, device) = (Scope::Saved("/a".into()), DeviceNumber::from_raw(0x900));
         let forbidden = |overrides: &Overrides, path: &str| {
@@ -147,7 +147,7 @@ mod tests {
         assert_eq!(
             overrides.0.len(),
             3,
-            "a repeated order replaces the old one"
+            "a repeated override replaces the old one"
         );
     }
 }

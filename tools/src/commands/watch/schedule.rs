@@ -28,7 +28,7 @@ pub struct Schedule {
 impl Schedule {
     /// Records what one poll found, and returns whether to begin an attempt.
     pub fn is_due(&mut self, now: u64, missing_proof: Option<MissingProof>) -> bool {
-        let fingerprint = missing_proof.map(|missing_proof| missing_proof.fingerprint);
+        let fingerprint = missing_proof.map(|proof| proof.fingerprint);
         if fingerprint != self.fingerprint {
             // Changes come in bursts, as when an array is assembled. Wait for two polls that agree.
             (self.fingerprint, self.due, self.wait) = (fingerprint, now + 1, MIN_WAIT);
