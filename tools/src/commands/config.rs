@@ -59,9 +59,7 @@ struct Config {
 #[derive(Serialize)]
 struct Setting {
     name: &'static str,
-    value: serde_json::Value,
-    #[serde(skip)]
-    text: String,
+    value: Value,
     origin: String,
     variable: Option<&'static str>,
     has_effect: bool,
@@ -98,8 +96,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         settings: entries
             .map(|entry| Setting {
                 name: entry.key.name,
-                value: json(&entry.value),
-                text: entry.value.to_string(),
+                value: entry.value.clone(),
                 origin: entry.origin.to_string(),
                 variable: entry.key.variable,
                 has_effect: entry.key.has_effect(),
@@ -110,16 +107,6 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         saved_volumes: volumes.iter().map(|volume| shown(&volume.path)).collect(),
     })?;
     Ok(Status::DONE)
-}
-
-fn json(value: &Value) -> serde_json::Value {
-    match value {
-        Value::Flag(flag) => (*flag).into(),
-        Value::Count(number) | Value::Size(number) => (*number).into(),
-        Value::Texts(texts) => texts.as_slice().into(),
-        Value::Counts(counts) => counts.as_slice().into(),
-        other => other.to_string().into(),
-    }
 }
 
 fn read_module() -> Result<ModuleConfig> {
@@ -181,7 +168,7 @@ impl Report for Config {
             };
             table.row([
                 setting.name.into(),
-                printable(&setting.text),
+                printable(&setting.value.to_string()),
                 printable(&setting.origin) + effect,
                 setting.variable.unwrap_or_default().into(),
             ]);

@@ -4,10 +4,9 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 
 use anyhow::{Context, Result, ensure};
-use gpudio_host::{DeviceNumber, block};
+use gpudio_host::{DeviceNumber, block, pci_ancestors};
 use serde::Serialize;
 
-use super::pci;
 use super::sysroot::SysPath;
 
 pub const SECTOR: u64 = 512;
@@ -257,7 +256,7 @@ fn controller(path: SysPath) -> Option<Controller> {
     Some(Controller {
         name: node.name(),
         transport: node.label("transport")?,
-        pci_address: pci::owner(&node),
+        pci_address: pci_ancestors(node.path()).last().map(ToString::to_string),
         path,
     })
 }

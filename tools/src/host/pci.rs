@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use gpudio_host::{PciAddress, PciDevice, sysfs};
+use gpudio_host::{PciAddress, PciDevice, pci_ancestors, sysfs};
 use serde::Serialize;
 
 use super::sysroot::{SysPath, field};
@@ -85,7 +85,7 @@ impl Device {
     fn read(root: &SysPath, pci: &PciDevice) -> Option<Device> {
         let node = SysPath::at(pci.path()).resolved()?;
         let address = node.name();
-        let (bus, upstream) = ancestry(pci, &node)?;
+        let (bus, upstream) = ancestry(&node)?;
         let (vendor, device) = pci.ids()?;
         let controller = node.list("nvme").into_iter().next();
         let adapter = node.list("infiniband").into_iter().next();
@@ -175,18 +175,10 @@ impl Bus {
     }
 }
 
-/// The address of the nearest PCI device above a folder of `/sys/devices`.
-pub fn owner(node: &SysPath) -> Option<String> {
-    let node = node.resolved()?;
-    let mut names = node.path().iter().rev();
-    let address: PciAddress = names.find_map(|name| name.to_str()?.parse().ok())?;
-    Some(address.to_string())
-}
-
 /// The nearest root bus above the device in `folder`, and the bridges between the two.
-fn ancestry(pci: &PciDevice, folder: &SysPath) -> Option<(String, Vec<String>)> {
+fn ancestry(folder: &SysPath) -> Option<(String, Vec<String>)> {
     let address: PciAddress = folder.name().parse().ok()?;
-    let mut bridges = pci.bridges();
+    let mut bridges = pci_ancestors(folder.path());
     // Intel's VMD is a device with a root bus of its own below it, in another domain.
     bridges.retain(|bridge| bridge.domain == address.domain);
     let bus = SysPath::at(folder.path().ancestors().nth(bridges.len() + 1)?);
@@ -247,7 +239,7 @@ mod tests {
             root.join(above).join(drive),
             root.join("sys/bus/pci/devices"),
         );
-        std::fs::create_dir_all(folder.join("nvme/nvme0").path()).unwrap();
+        std::fs::create_dir_all(folder.path()).unwrap();
         std::fs::create_dir_all(links.path()).unwrap();
         std::os::unix::fs::symlink(folder.path(), links.join(drive).path()).unwrap();
         for name in ["class", "vendor", "device"] {
@@ -256,6 +248,5 @@ mod tests {
         let bus = Bus::read(&root);
         assert_eq!(bus.get(drive).unwrap().root, "pci10000:e0");
         assert_eq!(bus.get(drive).unwrap().upstream, ["10000:e0:06.0"]);
-        assert_eq!(owner(&folder.join("nvme/nvme0")).unwrap(), drive);
     }
 }

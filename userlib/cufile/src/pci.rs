@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use gpudio::cuda::Gpu;
-use gpudio_host::{PciDevice, sysfs};
+use gpudio_host::{PciDevice, pci_ancestors, sysfs};
 use serde_json::{Value, json};
 
 use crate::pointer::{self, Out};
@@ -29,7 +29,7 @@ fn describe(device: PciDevice) -> Option<Value> {
         "numa_node": device.numa_node(),
         "link_speed": text("current_link_speed"),
         "link_width": sysfs::number::<u32>(&device.path().join("current_link_width")),
-        "bridges": device.bridges(),
+        "bridges": pci_ancestors(device.path()),
     }))
 }
 

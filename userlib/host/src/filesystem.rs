@@ -40,11 +40,8 @@ const TABLE: &[(Filesystem, u32, &[&str])] = &[
     (Tmpfs, linux::RAMFS_MAGIC, &["ramfs", "rootfs"]),
     (Tmpfs, linux::HUGETLBFS_MAGIC, &["hugetlbfs"]),
     (Overlayfs, linux::OVERLAYFS_SUPER_MAGIC, &["overlay"]),
-    (
-        Fuse,
-        linux::FUSE_SUPER_MAGIC,
-        &["fuse", "fuseblk", "virtiofs"],
-    ),
+    (Fuse, linux::FUSE_SUPER_MAGIC, &["fuse", "fuseblk"]),
+    (Fuse, linux::FUSE_SUPER_MAGIC, &["virtiofs"]),
     (Nfs, linux::NFS_SUPER_MAGIC, &["nfs", "nfs4"]),
     (Lustre, 0x0bd0_0bd0, &["lustre"]),
     (BeeGfs, 0x1983_0326, &["beegfs"]),

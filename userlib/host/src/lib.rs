@@ -6,7 +6,7 @@
 //!   the engine may assume about its files, and the [`DeviceNumber`] of a block device.
 //! - [`block`] follows that device down through partitions, RAID and device-mapper to its drives.
 //! - A drive's controller and a GPU are each a [`PciDevice`], found by its [`PciAddress`]. It knows
-//!   its BARs, the bridges above it, and its [`numa`] node.
+//!   its BARs and its [`numa`] node, and [`pci_ancestors`] gives the bridges above it.
 //!
 //! All of these read small text files through [`sysfs`]. Containers hide many of those files, so
 //! whatever is missing or malformed gives `None` or an empty list, never an error. A function that
@@ -37,6 +37,6 @@ pub mod text;
 pub use block::DeviceNumber;
 pub use filesystem::Filesystem;
 pub use mount::Mount;
-pub use pci::PciDevice;
-pub use pci_address::{InvalidPciAddress, PciAddress};
+pub use pci::{PciDevice, pci_ancestors};
+pub use pci_address::PciAddress;
 pub use sys::is_secure_execution;

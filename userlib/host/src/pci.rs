@@ -60,17 +60,18 @@ impl PciDevice {
         resources.lines().take(BAR_COUNT).filter_map(size).max()
     }
 
-    /// The addresses of the PCI devices above this one, from the top down.
-    pub fn bridges(&self) -> Vec<PciAddress> {
-        let folder = self.0.canonicalize().unwrap_or_default();
-        let above = folder.parent().into_iter().flatten();
-        let addresses = above.filter_map(|name| name.to_str()?.parse().ok());
-        addresses.collect()
-    }
-
     fn hex(&self, attribute: &str) -> Option<u64> {
         parse_hex(&sysfs::text(&self.0.join(attribute))?)
     }
+}
+
+/// The addresses of the PCI devices above a folder of sysfs, from the top down. Above a PCI device
+/// these are its bridges, and above a drive the last one is its controller.
+pub fn pci_ancestors(folder: &Path) -> Vec<PciAddress> {
+    let folder = folder.canonicalize().unwrap_or_default();
+    let above = folder.parent().into_iter().flatten();
+    let addresses = above.filter_map(|name| name.to_str()?.parse().ok());
+    addresses.collect()
 }
 
 fn parse_hex(text: &str) -> Option<u64> {
@@ -110,7 +111,7 @@ mod tests {
         assert_eq!(gpu.class(), Some(0x0302));
         assert_eq!(gpu.ids(), Some((0x10de, 0x2330)));
         assert_eq!((gpu.numa_node(), gpu.largest_bar()), (None, Some(0x10000)));
-        let bridges = Vec::from_iter(gpu.bridges().iter().map(PciAddress::to_string));
+        let bridges = Vec::from_iter(pci_ancestors(gpu.path()).iter().map(PciAddress::to_string));
         assert_eq!(bridges, ["0000:00:01.0", "0000:01:00.0"]);
     }
 }

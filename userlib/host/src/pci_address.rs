@@ -15,17 +15,13 @@ pub struct PciAddress {
     pub function: u8,
 }
 
-/// Text that is not a PCI address.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a PCI address; write it like 0000:3b:00.0")]
-pub struct InvalidPciAddress(String);
-
 impl FromStr for PciAddress {
-    type Err = InvalidPciAddress;
+    type Err = String;
 
     /// Accepts upper and lower case, and a domain of up to eight digits or none.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        parse(text).ok_or_else(|| InvalidPciAddress(text.to_owned()))
+        parse(text)
+            .ok_or_else(|| format!("{text:?} is not a PCI address; write it like 0000:3b:00.0"))
     }
 }
 

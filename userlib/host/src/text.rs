@@ -1,4 +1,4 @@
-//! Turns the bytes of a file that a person has saved into text.
+//! Reads the text of a file that a person has written.
 
 /// Decodes UTF-8, or UTF-16 if a byte order mark says so, and ends every line with `\n`.
 ///
@@ -9,4 +9,13 @@ pub fn decode(bytes: &[u8]) -> (String, bool) {
     // Some tools put a second byte order mark in front of the first.
     let text = text.trim_start_matches('\u{feff}');
     (text.replace("\r\n", "\n").replace('\r', "\n"), is_malformed)
+}
+
+/// Parses true/false, 1/0, yes/no or on/off, in upper or lower case.
+pub fn parse_flag(word: &str) -> Option<bool> {
+    match word.to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Some(true),
+        "false" | "0" | "no" | "off" => Some(false),
+        _ => None,
+    }
 }

@@ -231,11 +231,7 @@ fn number<T: FromStr>(text: &str) -> Result<T, String> {
 }
 
 fn flag(text: &str) -> Result<bool, String> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(format!("{text:?} is neither 0 nor 1")),
-    }
+    text::parse_flag(text).ok_or_else(|| format!("{text:?} is neither 0 nor 1"))
 }
 
 #[cfg(test)]

@@ -245,15 +245,15 @@ impl Module {
         timeout: Option<Duration>,
     ) -> io::Result<usize> {
         let min = min.min(MAX_BATCH);
-        let mut completions =
-            Vec::<abi::gpudio_completion>::with_capacity(min.max(MIN_REAP_CAPACITY));
+        let capacity = min.max(MIN_REAP_CAPACITY);
+        let mut completions = Vec::<abi::gpudio_completion>::with_capacity(capacity);
         let nanoseconds = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
         let mut raw = abi::gpudio_reap {
             size: size_of::<abi::gpudio_reap>() as u32,
             completions: completions.as_mut_ptr() as u64,
             timeout_ns: nanoseconds.unwrap_or(u64::MAX),
             completion_size: size_of::<abi::gpudio_completion>() as u32,
-            capacity: min.max(MIN_REAP_CAPACITY) as u32,
+            capacity: capacity as u32,
             minimum: min as u32,
             ..Default::default()
         };
@@ -317,11 +317,9 @@ impl Drop for Region {
             flags: 0,
             region: self.id,
         };
+        let module = &self.module;
         // The ioctl fails only if the region is gone already.
         // SAFETY: `raw` has this ioctl's type, and holds no pointer.
-        let _ = unsafe {
-            self.module
-                .ioctl::<{ abi::GPUDIO_IOCTL_DEREGISTER }, _>(&mut raw)
-        };
+        let _ = unsafe { module.ioctl::<{ abi::GPUDIO_IOCTL_DEREGISTER }, _>(&mut raw) };
     }
 }

@@ -43,10 +43,11 @@ pub(super) fn unreadable(path: &Path, error: &io::Error) -> SettingsError {
 
 /// The text of one settings file.
 pub(super) struct Document<'a> {
-    pub path: &'a Path,
+    path: &'a Path,
     text: String,
     /// Whether some bytes could not be decoded, and stand in `text` as U+FFFD.
     is_malformed: bool,
+    /// The offset in `text` at which each line starts.
     line_starts: Vec<usize>,
 }
 
@@ -65,14 +66,10 @@ impl<'a> Document<'a> {
         }
     }
 
-    /// The number of the line, counted from 1, that holds this byte of the text.
-    pub fn line(&self, position: usize) -> usize {
-        self.line_starts.partition_point(|&start| start <= position)
-    }
-
     /// An error that names the file, and the line of `position`.
     pub fn error(&self, position: usize, cause: impl std::fmt::Display) -> SettingsError {
-        SettingsError::in_file(self.path, Some(self.line(position)), cause)
+        let line = self.line_starts.partition_point(|&start| start <= position);
+        SettingsError::in_file(self.path, Some(line), cause)
     }
 
     /// Fails if this part of the text has bytes that could not be decoded. Left unchecked, a

@@ -99,7 +99,7 @@ pub struct Loaded {
     /// The entries as their sources gave them, before one key could override another.
     unresolved: Vec<Entry>,
     /// The tuning of each mount, as the file gave it.
-    mounts: Vec<MountTuning>,
+    pub(super) mounts: Vec<MountTuning>,
 }
 
 /// The path of the settings file: `CUFILE_ENV_PATH_JSON`, or else `/etc/cufile.json`.
@@ -198,10 +198,6 @@ impl Loaded {
         Ok(())
     }
 
-    pub(super) fn has_tuning(&self, tuning: &MountTuning) -> bool {
-        self.mounts.contains(tuning)
-    }
-
     pub(super) fn read_file(&mut self, path: &Path, bytes: &[u8]) -> Result<(), SettingsError> {
         self.file = Some(path.to_owned());
         let document = Document::new(path, bytes);
@@ -249,13 +245,14 @@ impl Loaded {
     /// Reads the `gpudio.mounts` section.
     fn read_mounts(&mut self, document: &Document, mounts: &Object) -> Result<(), SettingsError> {
         for mount in &mounts.properties {
-            let path = Path::new(mount.name.as_str());
-            document
-                .check_encoding(mount.name.as_str())
-                .map_err(|why| document.error(mount.start(), format!("gpudio.mounts: {why}")))?;
+            let name = mount.name.as_str();
+            let path = Path::new(name);
+            let error = |why| document.error(mount.start(), format!("gpudio.mounts: {why}"));
+            document.check_encoding(name).map_err(error)?;
             let (true, Json::Object(fields)) = (path.is_absolute(), &mount.value) else {
-                let cause = "gpudio.mounts: expected an absolute path with a section, in { and }";
-                return Err(document.error(mount.start(), cause));
+                return Err(error(
+                    "expected an absolute path with a section, in { and }",
+                ));
             };
             let mut tuning = MountTuning {
                 path: path.to_owned(),

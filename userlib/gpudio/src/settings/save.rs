@@ -1,5 +1,6 @@
 //! Saves a mount's tuning into a settings file, keeping its comments and other keys.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use gpudio_host::replace::Target;
@@ -11,26 +12,25 @@ use super::{Loaded, MountTuning, SettingsError, Value, document};
 ///
 /// The file is replaced in one step, and is left alone if it is broken or anything fails.
 pub fn save_tuning(path: &Path, tuning: &MountTuning) -> Result<(), SettingsError> {
-    let fail = |cause: String| SettingsError::in_file(path, None, format!("cannot save: {cause}"));
-    let target = Target::new(path).map_err(|error| fail(error.to_string()))?;
+    let fail =
+        |cause: &dyn Display| SettingsError::in_file(path, None, format!("cannot save: {cause}"));
+    let target = Target::new(path).map_err(|error| fail(&error))?;
     // Without the lock, two processes that save at once would lose one of the changes.
-    let _lock = target.lock().map_err(|error| fail(error.to_string()))?;
+    let _lock = target.lock().map_err(|error| fail(&error))?;
 
     let old = document::read(path).map_err(|error| document::unreadable(path, &error))?;
     let old = old.unwrap_or_default();
     Loaded::default().read_file(path, &old)?;
-    let new = edit(&old, tuning).map_err(fail)?;
+    let new = edit(&old, tuning).map_err(|cause| fail(&cause))?;
 
     let mut check = Loaded::default();
     check
         .read_file(path, new.as_bytes())
-        .map_err(|error| fail(error.cause))?;
-    if !check.has_tuning(tuning) {
-        return Err(fail(
-            "the file names this mount twice: remove one".to_owned(),
-        ));
+        .map_err(|error| fail(&error.cause))?;
+    if !check.mounts.contains(tuning) {
+        return Err(fail(&"the file names this mount twice: remove one"));
     }
-    (target.write(new.as_bytes(), 0o666)).map_err(|error| fail(error.to_string()))
+    (target.write(new.as_bytes(), 0o666)).map_err(|error| fail(&error))
 }
 
 /// Returns the text of the settings file `old`, with the mount's tuning added or replaced.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use gpudio_host::text::parse_flag;
 use serde::Serialize;
 
 const UNITS: [(&str, u32); 4] = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
@@ -95,21 +96,15 @@ impl Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = Value::Size;
         match *self {
             Kind::Flag => f.write_str("true or false"),
             Kind::Count(0, u64::MAX) => f.write_str("a whole number"),
             Kind::Count(min, u64::MAX) => write!(f, "a whole number from {min}"),
             Kind::Count(min, max) => write!(f, "a whole number from {min} to {max}"),
             Kind::Size(0, u64::MAX) => f.write_str("a size such as 64MiB"),
-            Kind::Size(min, u64::MAX) => write!(f, "a size from {}", Value::Size(min)),
-            Kind::Size(min, max) => {
-                write!(
-                    f,
-                    "a size from {} to {}",
-                    Value::Size(min),
-                    Value::Size(max)
-                )
-            }
+            Kind::Size(min, u64::MAX) => write!(f, "a size from {}", size(min)),
+            Kind::Size(min, max) => write!(f, "a size from {} to {}", size(min), size(max)),
             Kind::Pages(min, max) => write!(f, "{} in steps of 4KiB", Kind::Size(min, max)),
             Kind::Choice(choices) => write!(f, "one of {}", choices.join(", ")),
             Kind::Text => f.write_str("text"),
@@ -178,14 +173,6 @@ impl fmt::Display for Value {
             }
         };
         f.pad(&text)
-    }
-}
-
-fn parse_flag(word: &str) -> Option<bool> {
-    match word.to_ascii_lowercase().as_str() {
-        "true" | "1" | "yes" | "on" => Some(true),
-        "false" | "0" | "no" | "off" => Some(false),
-        _ => None,
     }
 }
 
