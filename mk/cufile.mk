@@ -12,7 +12,7 @@ CUFILE_THEIRS := -isystem $(CUFILE_OUT)/nvidia/include
 CUFILE_PROGRAMS := exits last_thread roundtrip roundtrip-nvidia \
 	statistics statistics-nvidia statistics-older tail_call
 
-cufile-tests: $(addprefix $(CUFILE_OUT)/,layout.json storage.so $(CUFILE_PROGRAMS))
+cufile-tests: $(addprefix $(CUFILE_OUT)/,layout.json storage.so constructor.so $(CUFILE_PROGRAMS))
 
 ## test libcufile on the stand-in CUDA driver
 test-cufile: cufile-tests
@@ -41,6 +41,9 @@ $(CUFILE_OUT)/roundtrip: userlib/cufile/examples/roundtrip.c $(CUFILE_HEADER) $(
 
 $(CUFILE_OUT)/last_thread: tests/cufile/last_thread.c $(CUFILE_HEADER) | all
 	$(CUFILE_CC) $(CUFILE_OURS) -lcufile -pthread
+
+$(CUFILE_OUT)/constructor.so: tests/cufile/constructor.c $(CUFILE_HEADER) | all
+	$(CUFILE_CC) $(CUFILE_OURS) -shared -fPIC -lcufile -Wl,-rpath,'$$ORIGIN/../lib'
 
 # This program is linked as small as a release would be, which must keep the header's ELF note.
 $(CUFILE_OUT)/statistics: tests/cufile/statistics.c $(CUFILE_HEADER) | all

@@ -26,7 +26,7 @@ $(LAB_MODULE): $(MODULE_SOURCES) $(KERNEL_STAMP)
 	@$(call place,$(@D)/module/gpudio.ko,$@) && touch $@
 
 # The library's bindings are checked in, so that building it needs no libclang.
-ABI_BINDINGS := userlib/gpudio/src/kernel/abi.rs
+ABI_BINDINGS := userlib/gpudio/src/types/abi.rs
 abi_bindgen = bindgen kmod/uapi/gpudio.h --allowlist-type "gpudio_.*" --allowlist-var "GPUDIO_.*" \
 	--no-prepend-enum-name --with-derive-default --no-layout-tests --use-core --rust-target 1.82
 

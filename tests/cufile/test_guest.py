@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from binding import LIBRARY, C, Struct
+from binding import LIBRARY, PROGRAMS, C, Struct
 from rig import KIB, MIB, NOBODY, forked, noise, same, wait_until
 
 READ, COMPLETE = C.CUFILE_READ, C.CUFILE_COMPLETE
@@ -120,6 +120,14 @@ def test_a_program_ends_when_its_last_thread_does(rig):
     done = rig.run("last_thread", path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "written\nclosed\n", "")
     assert path.stat().st_size == 8 * MIB + 1
+
+
+def test_a_librarys_constructor_can_wait_for_workers_that_log(rig):
+    log = rig.folder / "log"
+    rig.env(CUFILE_LOGFILE_PATH=log, CUFILE_LOGGING_LEVEL="TRACE", FILE_TO_READ=rig.file(bytes(99)))
+    plugin = ctypes.CDLL(str(PROGRAMS / "constructor.so"))
+    assert ctypes.c_size_t.in_dll(plugin, "bytes_read").value == 99
+    assert "read of 99 bytes by host" in log.read_text()
 
 
 def test_a_program_whose_folder_has_no_name_is_not_taken_for_ended(rig):

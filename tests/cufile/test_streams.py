@@ -365,6 +365,18 @@ def test_queued_io_survives_a_free_that_waits_for_it(rig):
     buffer.holds(data)
 
 
+def test_memory_without_a_context_is_copied_in_that_of_the_stream(rig):
+    rig.needs_standin()
+    cuda, handle, buffer = rig.cuda, rig.handle(b"data"), rig.buffer(4, "virtual")
+    cuda.result("cuCtxCreate_v2", 0, 0)
+    stream, retains = cuda.stream(), cuda.calls("cuDevicePrimaryCtxRetain")
+    cuda.call("cuCtxSetCurrent", 0)
+    cuda.call("cuCtxSetCurrent", 0)
+    io = rig.lib.enqueue("ReadAsync", handle, buffer.address, stream, 4)
+    cuda.synchronize(stream)
+    assert (io.result, cuda.calls("cuDevicePrimaryCtxRetain")) == (4, retains)
+
+
 def test_a_stream_reaches_memory_on_another_gpu(rig):
     rig.needs_standin()
     data, stream = noise(3 * MIB), rig.cuda.stream()

@@ -205,22 +205,22 @@ class Streams(Case):
             freeing.join()
             other.join()
 
-    def test_the_courier_holds_its_stream_and_copies(self):
+    def test_the_copy_kernel_holds_its_stream_and_copies(self):
         stream, host, device = cuda.stream(), cuda.alloc_pinned(128), cuda.alloc(4)
         module = cuda.result("cuModuleLoadData", b"")
-        kernel = cuda.result("cuModuleGetFunction", module, b"gpudio_courier")
-        mailbox = (c_uint64 * 9).from_address(host)
-        mailbox[0], mailbox[8] = 1, int.from_bytes(b"post", "little")
+        kernel = cuda.result("cuModuleGetFunction", module, b"gpudio_copy")
+        slot = (c_uint64 * 9).from_address(host)
+        slot[0], slot[8] = 1, int.from_bytes(b"post", "little")
         arguments = byref(ctypes.pointer(c_uint64(host)))
         cuda.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None)
         event = cuda.result("cuEventCreate", 2)
         cuda.call("cuCtxRecordEvent", self.context, event)
         for order in ([device, host + 64, 4], [device + 1, 0, 2], [0, 0, 0]):
-            while mailbox[4] != mailbox[0]:
+            while slot[4] != slot[0]:
                 threading.Event().wait(0.001)
             self.gives(standin.NOT_READY, "cuEventQuery", event)
-            mailbox[1:4] = order
-            mailbox[0] += 1
+            slot[1:4] = order
+            slot[0] += 1
         cuda.call("cuEventSynchronize", event)
         self.assertEqual(cuda.download(device, 4), b"p\0\0t")
 

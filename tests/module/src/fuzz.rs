@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
-use gpudio::kernel::abi::*;
+use gpudio::internal::abi::*;
 
 use crate::rig::*;
 

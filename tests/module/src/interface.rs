@@ -1,6 +1,6 @@
 //! The ABI can grow, and sysfs matches the library.
 
-use gpudio::kernel::abi;
+use gpudio::internal::abi;
 
 use crate::rig::*;
 

@@ -9,7 +9,7 @@
 mod api;
 mod context;
 mod copy;
-mod courier;
+mod copy_kernel;
 mod gate;
 mod gpu;
 mod knobs;

@@ -5,8 +5,9 @@
 use std::env::consts::ARCH;
 
 use gpudio::cuda;
+use gpudio::internal::{self, KEYS};
 use gpudio::kernel::sysfs;
-use gpudio::settings::{self, KEYS, Loaded, Settings};
+use gpudio::settings::{Loaded, Settings};
 
 use crate::commands::check::{Check, Verdict, redirecting_ports, try_exports};
 use crate::gpu;
@@ -54,7 +55,7 @@ pub fn versions(page: &mut Page, loaded: &Loaded) {
     let chosen = (loaded.get("gpudio.cufile_version")).map(|setting| setting.value.text());
     let version = chosen.filter(|version| *version != "auto");
     // Scripts expect the four numbers of NVIDIA's releases.
-    let version = version.unwrap_or(settings::NEWEST_CUFILE);
+    let version = version.unwrap_or(internal::NEWEST_CUFILE);
     page.line(format_args!(" GDS release version: {version}.0.0"));
     let module = sysfs::abi_version().map_or("not loaded".into(), |abi| format!("ABI {abi}"));
     let own = env!("CARGO_PKG_VERSION");
@@ -111,7 +112,7 @@ fn environment(page: &mut Page) {
     section(page, "ENVIRONMENT");
     let names = KEYS.iter().filter_map(|key| key.variable);
     for name in ["CUFILE_ENV_PATH_JSON"].into_iter().chain(names) {
-        if let Some(value) = settings::variable(name) {
+        if let Some(value) = internal::variable(name) {
             page.line(format_args!(" {name} : {}", shown(value)));
         }
     }

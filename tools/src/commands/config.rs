@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result, bail};
+use gpudio::internal::{Value, file_path};
 use gpudio::kernel::OpenError;
 use gpudio::kernel::sysfs::{self, Limit, Pair};
-use gpudio::settings::{self, MountTuning, Origin, Settings, Value};
+use gpudio::settings::{MountTuning, Origin, Settings};
 use serde::Serialize;
 
 use super::enable::saved;
@@ -40,7 +41,7 @@ fn parse_limit(text: &str) -> Result<(Limit, u64), String> {
         format!(
             "the module's limits are {}; the library's settings go in {}",
             listed(Limit::ALL.map(Limit::name)),
-            shown(settings::file_path())
+            shown(file_path())
         )
     })?;
     Ok((limit, units::parse_size(value)?))
@@ -157,7 +158,7 @@ impl Report for Config {
     fn render(&self, page: &mut Page) {
         page.heading(match &self.file {
             Some(file) => format!("Settings, with {file}"),
-            None => format!("Settings (there is no {})", shown(settings::file_path())),
+            None => format!("Settings (there is no {})", shown(file_path())),
         });
         let mut table = Table::new(["name", "value", "from", "variable"]);
         for setting in &self.settings {

@@ -26,7 +26,7 @@ impl Host {
             mount.has_option("data=journal") || options.is_some_and(|o| o.contains("data=journal"))
         };
         let filesystem = Filesystem::from_name(&mount.kind);
-        if let Some(reason) = gpudio::filesystem_obstacle(filesystem) {
+        if let Some(reason) = gpudio::internal::filesystem_obstacle(filesystem) {
             return Some(reason);
         }
         let refusal = match filesystem {

@@ -5,28 +5,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use gpudio::internal::{PerProcess, lock};
 use gpudio::settings::Prefer;
-use gpudio::{Direction, Error, Request, Transfer};
+use gpudio::{Direction, Error, Request, Transfer, log};
 use libc::{off_t, timespec};
 
-use crate::completions::{BRIEF_SPIN, Completions, Event};
-use crate::handles::Handle;
+use crate::counters::{STATS, Timed};
+use crate::events::{BRIEF_SPIN, Event, EventQueue};
+use crate::files::Handle;
 use crate::io::{self, MAX_ENTRIES};
 use crate::pointer::{self, Out};
-use crate::process::{Process, Session, lock};
-use crate::registry::{Entry, Token};
-use crate::stats::Timed;
+use crate::session::{LIBRARY, Session};
 use crate::status::{Code, Failure, Result, Status, status};
+use crate::tokens::{Entry, Token, TokenTable};
 
 const MODE_BATCH: c_int = 1;
 const CANCELED: c_int = 0x08;
 const COMPLETE: c_int = 0x10;
 const FAILED: c_int = 0x40;
 
-/// Long enough for a batch of small cached reads.
+/// A wait spins for this long, which is enough for a batch of small cached reads.
 const CACHED_SPIN: Duration = Duration::from_micros(500);
 /// In poll mode a wait still sleeps after this long: the storage is not fast after all.
 const POLL_SPIN: Duration = Duration::from_millis(10);
+
+static BATCHES: PerProcess<TokenTable<Batch>> = PerProcess::new();
 
 /// `CUfileIOParams_t`.
 #[repr(C)]
@@ -41,48 +44,49 @@ pub struct Params {
     cookie: usize,
 }
 
-pub struct Batch {
+struct Batch {
     capacity: usize,
-    completions: Completions,
-    /// Shared with the requests submitted since the last cancel.
+    queue: EventQueue,
+    /// The cancel flag of the requests that have been submitted since the last cancel.
     cancel: Mutex<Arc<AtomicBool>>,
     /// How long a wait for the last submit's events spins.
     spin: Mutex<Duration>,
 }
 
-/// An entry that goes to the engine.
-struct Pending {
+/// An entry of a batch that has gone to the engine.
+struct Submitted {
     cookie: usize,
-    /// Given up with the entry's event, so that deregistering waits for no other file.
+    /// The entry's file. It is given up with the entry's event, so that deregistering a file waits
+    /// for no other file's entries.
     handle: Mutex<Option<Arc<Handle>>>,
     timed: Option<Timed>,
 }
 
 /// # Safety
 /// The entry's buffer stays valid until its event has been queued.
-unsafe fn prepare(session: &Session, params: &Params) -> Result<(Request, Pending)> {
+unsafe fn prepare(session: &Session, params: &Params) -> Result<(Request, Submitted)> {
     let direction = match (params.mode, params.opcode) {
         (MODE_BATCH, 0) => Direction::Read,
         (MODE_BATCH, 1) => Direction::Write,
         _ => return Err(Code::InvalidValue.into()),
     };
     let extent = io::extent(params.size, params.file_offset, params.buffer_offset)?;
-    let handle = session.handles.get(params.handle)?.clone();
+    let handle = session.files.get(params.handle)?.clone();
     // SAFETY: the caller's promise.
     let request = unsafe { io::request(&handle.file, direction, params.base, extent) }?;
-    let stats = &Process::get().stats;
-    let pending = Pending {
+    let stats = STATS.get();
+    let submitted = Submitted {
         cookie: params.cookie,
         handle: Mutex::new(Some(handle)),
         timed: stats.start(direction, stats.buffer(params.base as u64), Some(extent)),
     };
-    Ok((request, pending))
+    Ok((request, submitted))
 }
 
 /// The entries of one submit. Each gets one event, even if a panic loses its request.
 struct Submission {
     batch: Arc<Entry<Batch>>,
-    entries: Vec<Pending>,
+    entries: Vec<Submitted>,
 }
 
 impl Submission {
@@ -94,11 +98,11 @@ impl Submission {
         // All that can panic comes before any entry counts as answered.
         let mut answers: Vec<_> = results.into_iter().map(answer).collect();
         answers.retain(|(entry, _)| lock(&entry.handle).take().is_some());
-        (self.batch.completions).push(answers.into_iter().map(|(_, event)| event));
+        (self.batch.queue).push(answers.into_iter().map(|(_, event)| event));
     }
 }
 
-impl Pending {
+impl Submitted {
     fn event(&self, result: gpudio::Result<Transfer>) -> Event {
         if matches!(result, Err(Error::Cancelled)) {
             return Event {
@@ -109,7 +113,7 @@ impl Pending {
         }
         let result = result.map_err(Failure::from);
         if let Some(timed) = self.timed {
-            Process::get().stats.batch_entry(timed, &result);
+            STATS.get().batch_entry(timed, &result);
         }
         event(self.cookie, result.map(|transfer| transfer.bytes))
     }
@@ -120,7 +124,7 @@ impl Drop for Submission {
         for entry in &self.entries {
             if lock(&entry.handle).is_some() {
                 let lost = event(entry.cookie, Err(Code::Internal.into()));
-                self.batch.completions.push([lost]);
+                self.batch.queue.push([lost]);
             }
         }
     }
@@ -142,16 +146,12 @@ fn event(cookie: usize, result: Result<u64>) -> Event {
 
 impl Batch {
     fn wait_for_all(&self) {
-        self.completions.wait(usize::MAX, None, BRIEF_SPIN);
+        self.queue.wait(usize::MAX, None, BRIEF_SPIN);
     }
 }
 
 fn find(token: Token) -> Result<Arc<Entry<Batch>>> {
-    Ok(Process::get()
-        .batches
-        .get(token)
-        .ok_or(Code::InvalidValue)?
-        .clone())
+    Ok(BATCHES.get().get(token).ok_or(Code::InvalidValue)?.clone())
 }
 
 /// # Safety
@@ -159,7 +159,7 @@ fn find(token: Token) -> Result<Arc<Entry<Batch>>> {
 unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
     let batch = find(token)?;
     Code::InvalidValue.unless(entries.len() <= batch.capacity)?;
-    let session = Process::get().session()?;
+    let session = LIBRARY.get().session()?;
     let cancel = lock(&batch.cancel).clone();
     let mut requests = io::with_room(entries.len())?;
     let mut accepted = io::with_room(entries.len())?;
@@ -167,27 +167,25 @@ unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
     for params in entries {
         // SAFETY: the caller's promise.
         match unsafe { prepare(&session, params) } {
-            Ok((request, pending)) => {
+            Ok((request, submitted)) => {
                 requests.push(request.cancelled_by(Arc::clone(&cancel)));
-                accepted.push(pending);
+                accepted.push(submitted);
             }
             Err(failure) => {
-                tracing::error!("a batch entry was refused: {failure:?}");
+                log!(Error, "a batch entry was refused: {failure:?}");
                 refused.try_reserve(1)?;
                 refused.push(event(params.cookie, Err(failure)));
             }
         }
     }
 
-    batch.completions.expect(entries.len(), batch.capacity)?;
+    batch.queue.expect(entries.len(), batch.capacity)?;
     let submission = Submission {
         batch,
         entries: accepted,
     };
-    let Batch {
-        completions, spin, ..
-    } = &**submission.batch;
-    completions.push(refused.iter().copied());
+    let Batch { queue, spin, .. } = &**submission.batch;
+    queue.push(refused.iter().copied());
     let is_small = |limit| entries.iter().all(|entry| entry.size as u64 <= limit);
     *lock(spin) = match session.engine.settings().prefer {
         _ if session.poll_limit.is_some_and(is_small) => POLL_SPIN,
@@ -195,9 +193,7 @@ unsafe fn submit(token: Token, entries: &[Params]) -> Result<()> {
         _ => CACHED_SPIN,
     };
     let timed = submission.entries.iter().filter_map(|entry| entry.timed);
-    Process::get()
-        .stats
-        .batch_entries(timed, refused.len() as u64);
+    STATS.get().batch_entries(timed, refused.len() as u64);
     (session.engine).submit_grouped(requests, move |results| submission.complete(results));
     Ok(())
 }
@@ -213,19 +209,18 @@ fn duration(time: timespec) -> Option<Duration> {
 #[unsafe(no_mangle)]
 extern "C" fn cuFileBatchIOSetUp(out: Out<Token>, capacity: c_uint) -> Status {
     status("cuFileBatchIOSetUp", || {
-        let process = Process::get();
         let set_up = || {
             out.check()?;
             Code::InvalidValue.unless((1..=MAX_ENTRIES).contains(&(capacity as usize)))?;
-            drop(process.opened()?);
-            out.set(process.batches.insert(Batch {
+            drop(LIBRARY.get().opened()?);
+            out.set(BATCHES.get().insert(Batch {
                 capacity: capacity as usize,
-                completions: Completions::default(),
+                queue: EventQueue::default(),
                 cancel: Mutex::default(),
                 spin: Mutex::new(BRIEF_SPIN),
             })?)
         };
-        process.stats.call(set_up(), |all| &mut all.batch_setup_ops)
+        STATS.get().call(set_up(), |all| &mut all.batch_setup_ops)
     })
 }
 
@@ -237,7 +232,7 @@ unsafe extern "C" fn cuFileBatchIOSubmit(
     _flags: c_uint,
 ) -> Status {
     status("cuFileBatchIOSubmit", || {
-        let stats = &Process::get().stats;
+        let stats = STATS.get();
         let started = stats.clock();
         // SAFETY: the caller lends the entries for the call, and their buffers until their events.
         let result = unsafe {
@@ -250,7 +245,7 @@ unsafe extern "C" fn cuFileBatchIOSubmit(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuFileBatchIOGetStatus(
     token: Token,
-    least: c_uint,
+    min: c_uint,
     count: *mut c_uint,
     events: *mut Event,
     timeout: *const timespec,
@@ -258,20 +253,20 @@ unsafe extern "C" fn cuFileBatchIOGetStatus(
     status("cuFileBatchIOGetStatus", || {
         let batch = find(token)?;
         // SAFETY: the caller passes null or the number of events that it has room for.
-        let most = unsafe { pointer::slice(count, 1) }?[0];
-        Code::InvalidValue.unless(least <= most && !events.is_null())?;
+        let max = unsafe { pointer::slice(count, 1) }?[0];
+        Code::InvalidValue.unless(min <= max && !events.is_null())?;
         // SAFETY: it is not null, and the caller passes a time.
         let timeout = (!timeout.is_null()).then(|| unsafe { timeout.read_unaligned() });
         let spin = *lock(&batch.spin);
 
         batch
-            .completions
-            .wait(least as usize, timeout.and_then(duration), spin);
-        // SAFETY: the caller has room for `most` events.
+            .queue
+            .wait(min as usize, timeout.and_then(duration), spin);
+        // SAFETY: the caller has room for `max` events.
         let receive = |first: &[Event], second: &[Event]| unsafe {
             pointer::fill(events, first).and(pointer::fill(events.add(first.len()), second))
         };
-        let taken = batch.completions.take(most as usize, receive)?;
+        let taken = batch.queue.take(max as usize, receive)?;
         // SAFETY: it was read above.
         unsafe { count.write(taken as c_uint) };
         Ok(())
@@ -283,24 +278,18 @@ extern "C" fn cuFileBatchIOCancel(token: Token) -> Status {
     status("cuFileBatchIOCancel", || {
         let result = find(token).map(|batch| {
             std::mem::take(&mut *lock(&batch.cancel)).store(true, Ordering::Release);
-            // Callers free their buffers next.
+            // The call must wait, because programs free their buffers next.
             batch.wait_for_all();
         });
-        Process::get()
-            .stats
-            .call(result, |all| &mut all.batch_cancel_ops)
+        STATS.get().call(result, |all| &mut all.batch_cancel_ops)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFileBatchIODestroy(token: Token) {
     status("cuFileBatchIODestroy", || {
-        let process = Process::get();
-        let batch = process
-            .batches
-            .remove(token)
-            .ok_or(Code::InvalidValue.into());
+        let batch = BATCHES.get().remove(token).ok_or(Code::InvalidValue.into());
         let result = batch.map(|batch| batch.wait_for_all());
-        process.stats.call(result, |all| &mut all.batch_destroy_ops)
+        STATS.get().call(result, |all| &mut all.batch_destroy_ops)
     });
 }

@@ -9,27 +9,26 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::Mutex;
 
-use crate::process::{Process, lock};
+use gpudio::internal::{PerProcess, lock};
 
 const NEW_NAME: &[u8] = b"cuFileReadv";
 const STATISTICS: &[u8] = b"cuFileGetStatsL";
-/// More than the frames between a public function and this module, even without inlining.
+/// This is more than the frames between a public function and this module, even without inlining.
 const FRAMES: usize = 32;
 /// Imports and notes come first in an object, and a framework's later gigabytes are kernels.
-const MOST_SEARCHED: usize = 16 << 20;
+const MAX_SEARCHED: usize = 16 << 20;
 
 /// An object's address and path, and a name that was looked for in it.
 type Search = (usize, CString, &'static [u8]);
 
 /// Whether each search has found its name.
-#[derive(Default)]
-pub struct Callers(Mutex<BTreeMap<Search, bool>>);
+static SEARCHES: PerProcess<Mutex<BTreeMap<Search, bool>>> = PerProcess::new();
 
 /// A program or shared library in this process, while the loader keeps it mapped.
 struct Object<'a> {
     base: usize,
     path: &'a CStr,
-    /// Its code and constants. The names of its imports lie in the first.
+    /// The segments with its code and constants. The names of its imports lie in the first.
     segments: Vec<&'a [u8]>,
 }
 
@@ -41,13 +40,14 @@ impl Object<'_> {
 
     fn has_name(&self, name: &'static [u8], segments: usize) -> bool {
         let search = |bytes: &&[u8]| {
-            memchr::memmem::find(&bytes[..bytes.len().min(MOST_SEARCHED)], name).is_some()
+            memchr::memmem::find(&bytes[..bytes.len().min(MAX_SEARCHED)], name).is_some()
         };
-        let mut known = lock(&Process::get().callers.0);
+        let mut known = lock(SEARCHES.get());
         *(known.entry((self.base, self.path.to_owned(), name)))
             .or_insert_with(|| self.segments.iter().take(segments).any(search))
     }
 
+    /// Whether the object was built for cuFile 1.19 or later.
     fn is_new(&self) -> bool {
         self.has_name(NEW_NAME, usize::MAX)
     }
@@ -71,6 +71,7 @@ pub fn knows_vectored_calls() -> bool {
 
 type Test<'a> = &'a dyn Fn(&Object) -> bool;
 
+/// Whether any loaded program or library passes the test.
 fn any_object(test: Test) -> bool {
     unsafe extern "C" fn visit(
         info: *mut libc::dl_phdr_info,

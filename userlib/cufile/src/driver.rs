@@ -2,23 +2,19 @@
 
 use std::ffi::{c_int, c_long, c_uint};
 
-use gpudio::settings::{self, Loaded};
+use gpudio::internal::NEWEST_CUFILE;
+use gpudio::log;
+use gpudio::settings::Loaded;
 
 use crate::caller;
+use crate::peer_flags::{FLAG_PCI_P2PDMA, NVME, NVME_P2P, PeerFlags};
 use crate::pointer::Out;
-use crate::process::{Process, value};
-use crate::status::{Code, Result, Status, count, status};
+use crate::session::{LIBRARY, value};
+use crate::status::{Code, Status, count, status};
 
 /// Clients take a driver version of 0.0 for "no cuFile here" and go round the library.
 const DRIVER_VERSION: [c_uint; 2] = [2, 27];
 
-// Bit numbers of `CUfileDriverStatusFlags_t`.
-const NVME: usize = 4;
-const NVME_OVER_FABRICS: usize = 5;
-const NVME_P2P: usize = 11;
-const STORAGE_KINDS: usize = 15;
-
-const FLAG_PCI_P2PDMA: c_uint = 1;
 const FLAG_C2C: c_uint = 1 << 3;
 
 const FEATURES_BATCH_STREAMS_PARALLEL: c_uint = 0b1110;
@@ -40,39 +36,13 @@ pub struct Properties {
     max_batch_timeout_ms: c_uint,
 }
 
-/// The peer-to-peer flags of each kind of storage.
-pub struct PeerFlags([c_uint; STORAGE_KINDS]);
-
-impl Default for PeerFlags {
-    fn default() -> Self {
-        let mut flags = [0; STORAGE_KINDS];
-        flags[NVME] = FLAG_PCI_P2PDMA;
-        flags[NVME_OVER_FABRICS] = FLAG_PCI_P2PDMA;
-        PeerFlags(flags)
-    }
-}
-
-impl PeerFlags {
-    pub fn allow_nvme(&self) -> bool {
-        self.0[NVME] != 0
-    }
-
-    fn of(&mut self, storage: c_uint) -> Result<&mut c_uint> {
-        let index = match storage as usize {
-            NVME_P2P => NVME,
-            other => other,
-        };
-        Ok(self.0.get_mut(index).ok_or(Code::InvalidValue)?)
-    }
-}
-
 /// The version to report to the code that has called us, as 1000 times the major plus 10 times the
 /// minor number.
 pub fn version() -> c_int {
     // Clients ask before they open, and the open is the place to hear of broken settings.
-    let loaded = Process::get().driver().try_settings().unwrap_or_default();
+    let loaded = LIBRARY.get().driver().try_settings().unwrap_or_default();
     let version = match value(&loaded, "gpudio.cufile_version").text() {
-        "auto" if caller::knows_vectored_calls() => settings::NEWEST_CUFILE,
+        "auto" if caller::knows_vectored_calls() => NEWEST_CUFILE,
         "auto" => "1.18",
         chosen => chosen,
     };
@@ -110,18 +80,18 @@ fn properties(loaded: &Loaded, peer_flags: &PeerFlags) -> Properties {
 
 fn set(function: &str, values: &[(&'static str, String)]) -> Status {
     status(function, || {
-        let process = Process::get();
-        process.set(&mut process.driver(), values)
+        let library = LIBRARY.get();
+        library.set(&mut library.driver(), values)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFileDriverOpen() -> Status {
     status("cuFileDriverOpen", || {
-        Process::get().open()?;
+        LIBRARY.get().open()?;
         // Some programs rely on this call to initialise CUDA. Host buffers work without it.
         if let Err(error) = gpudio::cuda::initialise() {
-            tracing::info!("no GPU can be used: {error}");
+            log!(Info, "no GPU can be used: {error}");
         }
         Ok(())
     })
@@ -129,17 +99,17 @@ extern "C" fn cuFileDriverOpen() -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFileDriverClose() -> Status {
-    status("cuFileDriverClose", || Process::get().close())
+    status("cuFileDriverClose", || LIBRARY.get().close())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFileDriverClose_v2() -> Status {
-    status("cuFileDriverClose_v2", || Process::get().close())
+    status("cuFileDriverClose_v2", || LIBRARY.get().close())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFileUseCount() -> c_long {
-    count("cuFileUseCount", || Ok(Process::get().driver().opens)) as c_long
+    count("cuFileUseCount", || Ok(LIBRARY.get().driver().opens)) as c_long
 }
 
 #[unsafe(no_mangle)]
@@ -150,7 +120,7 @@ extern "C" fn cuFileGetVersion(out: Out<c_int>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuFileDriverGetProperties(out: Out<Properties>) -> Status {
     status("cuFileDriverGetProperties", || {
-        let driver = Process::get().driver();
+        let driver = LIBRARY.get().driver();
         out.set(properties(&driver.settings()?, &driver.peer_flags))
     })
 }
@@ -188,7 +158,7 @@ extern "C" fn cuFileDriverSetMaxPinnedMemSize(kib: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuFileDriverGetP2PFlags(storage: c_uint, out: Out<c_uint>) -> Status {
     status("cuFileDriverGetP2PFlags", || {
-        out.set(*Process::get().driver().peer_flags.of(storage)?)
+        out.set(*LIBRARY.get().driver().peer_flags.of(storage)?)
     })
 }
 
@@ -201,7 +171,7 @@ extern "C" fn cuFileDriverSetP2PFlags(storage: c_uint, flags: c_uint) -> Status 
             0
         };
         Code::InvalidValue.unless(flags & !(FLAG_PCI_P2PDMA | chip_to_chip) == 0)?;
-        *Process::get().driver().peer_flags.of(storage)? = flags;
+        *LIBRARY.get().driver().peer_flags.of(storage)? = flags;
         Ok(())
     })
 }

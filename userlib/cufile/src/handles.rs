@@ -1,17 +1,15 @@
-//! File handles.
+//! Registering and deregistering files.
 
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use gpudio::File;
+use gpudio::log;
 
+use crate::counters::STATS;
 use crate::pointer::Out;
-use crate::process::{Process, Session, lock};
-use crate::registry::{Borrowed, Entry, Registry, Token};
+use crate::session::LIBRARY;
 use crate::status::{Code, Result, Status, status};
+use crate::tokens::Token;
 
 const TYPE_FD: c_int = 1;
 const TYPE_WIN32: c_int = 2;
@@ -29,68 +27,6 @@ pub struct Descriptor {
 union FdOrHandle {
     fd: RawFd,
     handle: *mut c_void,
-}
-
-pub struct OpenFile {
-    pub file: File,
-    fd: RawFd,
-}
-
-/// Running I/O holds a strong reference to its handle, and deregistering waits for those.
-pub type Handle = Entry<OpenFile>;
-
-#[derive(Default)]
-pub struct Handles {
-    registry: Registry<OpenFile>,
-    by_fd: Mutex<HashMap<RawFd, Token>>,
-}
-
-impl Handles {
-    #[inline]
-    pub fn get(&self, token: Token) -> Result<Borrowed<Handle>> {
-        Ok(self.registry.get(token).ok_or(Code::HandleNotRegistered)?)
-    }
-
-    fn insert(&self, file: File, fd: RawFd) -> Result<Token> {
-        let mut by_fd = lock(&self.by_fd);
-        Code::HandleAlreadyRegistered.unless(!by_fd.contains_key(&fd))?;
-        let token = self.registry.insert(OpenFile { file, fd })?;
-        by_fd.insert(fd, token);
-        Ok(token)
-    }
-
-    /// Returns once nothing uses the descriptor: its number may soon mean another file.
-    fn remove(&self, token: Token) -> Result<()> {
-        let mut handle = self
-            .registry
-            .remove(token)
-            .ok_or(Code::HandleNotRegistered)?;
-        lock(&self.by_fd).remove(&handle.fd);
-        handle.file.wait_for_stream_writes();
-        let mut pause = Duration::from_micros(10);
-        while let Err(in_use) = Arc::try_unwrap(handle) {
-            handle = in_use;
-            std::thread::sleep(pause);
-            pause = Duration::from_millis(2).min(pause * 2);
-        }
-        Ok(())
-    }
-
-    pub fn remove_all(&self) {
-        let tokens: Vec<_> = lock(&self.by_fd).values().copied().collect();
-        for token in tokens {
-            // Another thread may have come first.
-            let _ = self.remove(token);
-        }
-    }
-}
-
-/// The session and one of its handles.
-#[inline]
-pub fn find(token: Token) -> Result<(Borrowed<Session>, Borrowed<Handle>)> {
-    let session = Process::get().current().ok_or(Code::HandleNotRegistered)?;
-    let handle = session.handles.get(token)?;
-    Ok((session, handle))
 }
 
 /// # Safety
@@ -112,21 +48,21 @@ unsafe extern "C" fn cuFileHandleRegister(
     descriptor: *const Descriptor,
 ) -> Status {
     status("cuFileHandleRegister", || {
-        let process = Process::get();
+        let library = LIBRARY.get();
         let register = || {
             out.check()?;
             // SAFETY: the caller passes null or a descriptor.
             let fd = unsafe { descriptor_fd(descriptor) }?;
             Code::InvalidValue.unless(fd >= 0)?;
-            let session = process.session()?;
+            let session = library.session()?;
             // SAFETY: the caller keeps the descriptor open until it has deregistered the handle.
             let file = unsafe { session.engine.borrow_fd(fd) }?;
-            out.set(session.handles.insert(file, fd)?)?;
-            tracing::debug!(fd, "registered a file");
+            out.set(session.files.insert(file, fd)?)?;
+            log!(Debug, "registered a file fd={fd}");
             Ok(())
         };
-        process
-            .stats
+        STATS
+            .get()
             .call(register(), |all| &mut all.hdl_register_ops)
     })
 }
@@ -134,11 +70,9 @@ unsafe extern "C" fn cuFileHandleRegister(
 #[unsafe(no_mangle)]
 extern "C" fn cuFileHandleDeregister(token: Token) {
     status("cuFileHandleDeregister", || {
-        let process = Process::get();
-        let session = process.current().ok_or(Code::HandleNotRegistered)?;
-        let result = session.handles.remove(token);
-        process
-            .stats
-            .call(result, |all| &mut all.hdl_deregister_ops)
+        let library = LIBRARY.get();
+        let session = library.current().ok_or(Code::HandleNotRegistered)?;
+        let result = session.files.remove(token);
+        STATS.get().call(result, |all| &mut all.hdl_deregister_ops)
     });
 }

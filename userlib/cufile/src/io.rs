@@ -5,13 +5,13 @@ use std::ffi::{c_uint, c_void};
 use gpudio::{Direction, Extent, File, Request, Transfer};
 use libc::off_t;
 
-use crate::handles;
+use crate::counters::STATS;
 use crate::pointer;
-use crate::process::Process;
-use crate::registry::Token;
+use crate::session::find_file;
 use crate::status::{Code, Result, count};
+use crate::tokens::Token;
 
-/// The most entries of a vector or a batch.
+/// The limit on the entries of a vector or a batch.
 pub const MAX_ENTRIES: usize = 1 << 20;
 
 /// `CUfileIOVec_t`.
@@ -28,7 +28,7 @@ pub fn with_room<T>(count: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
-/// Refuses offsets that are negative and ends that do not fit an `off_t`.
+/// Checks a caller's numbers. It refuses offsets that are negative, and ends that do not fit an `off_t`.
 #[inline]
 pub fn extent(size: usize, file_offset: off_t, buffer_offset: off_t) -> Result<Extent> {
     let fits = |offset: off_t| offset >= 0 && offset.checked_add_unsigned(size as u64).is_some();
@@ -77,10 +77,10 @@ unsafe fn transfer(
     base: *const c_void,
     extent: Result<Extent>,
 ) -> Result<u64> {
-    let stats = &Process::get().stats;
+    let stats = STATS.get();
     let timed = stats.start(direction, stats.buffer(base as u64), extent.ok());
     let run = || -> Result<Transfer> {
-        let (session, handle) = handles::find(token)?;
+        let (session, handle) = find_file(token)?;
         // SAFETY: the caller's promise.
         let request = unsafe { request(&handle.file, direction, base, extent?) }?;
         Ok(session.engine.run(request)?)
@@ -101,7 +101,7 @@ unsafe fn transfer_vector(
     mut file_offset: off_t,
     flags: c_uint,
 ) -> Result<u64> {
-    let (session, handle) = handles::find(token)?;
+    let (session, handle) = find_file(token)?;
     Code::InvalidValue.unless(flags == 0 && len <= MAX_ENTRIES && file_offset >= 0)?;
     // SAFETY: the caller's promise.
     let segments = unsafe { pointer::slice(segments, len) }?;
@@ -178,7 +178,7 @@ unsafe extern "C" fn cuFileReadv(
     flags: c_uint,
 ) -> isize {
     count("cuFileReadv", || {
-        Process::get().stats.vector(Direction::Read, || {
+        STATS.get().vector(Direction::Read, || {
             // SAFETY: the caller lends the vector and its buffers for the call.
             unsafe { transfer_vector(Direction::Read, token, (segments, len), file_offset, flags) }
         })
@@ -194,7 +194,7 @@ unsafe extern "C" fn cuFileWritev(
     flags: c_uint,
 ) -> isize {
     count("cuFileWritev", || {
-        Process::get().stats.vector(Direction::Write, || {
+        STATS.get().vector(Direction::Write, || {
             // SAFETY: the caller lends the vector and its buffers for the call.
             unsafe { transfer_vector(Direction::Write, token, (segments, len), file_offset, flags) }
         })

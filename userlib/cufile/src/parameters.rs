@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use gpudio::settings::{Key, Kind, Value};
+use gpudio::internal::{Key, Kind, Value};
 
 use crate::pointer::{self, Out};
-use crate::process::{Process, value};
+use crate::session::{LIBRARY, value};
 use crate::status::{Code, Result, Status, status};
 
 /// The keys in the order of `CUFileSizeTConfigParameter_t`.
@@ -68,14 +68,15 @@ fn name(table: &[&'static str], parameter: c_uint) -> Result<&'static str> {
 }
 
 fn get(table: &[&'static str], parameter: c_uint) -> Result<Value> {
-    Process::get().driver().value(name(table, parameter)?)
+    LIBRARY.get().driver().value(name(table, parameter)?)
 }
 
+/// Sets values for the next open. Fails while the driver is open.
 fn stage(values: &[(&'static str, String)]) -> Result<()> {
-    let process = Process::get();
-    let mut driver = process.driver();
+    let library = LIBRARY.get();
+    let mut driver = library.driver();
     Code::AlreadyOpen.unless(driver.opens == 0)?;
-    process.set(&mut driver, values)
+    library.set(&mut driver, values)
 }
 
 /// # Safety
@@ -94,7 +95,7 @@ unsafe fn set_slabs(pool: Pool, sizes: *const u64, counts: *const u64, len: c_in
 /// # Safety
 /// Each array is null or has room for `len` numbers.
 unsafe fn get_slabs(pool: Pool, sizes: *mut u64, counts: *mut u64, len: c_int) -> Result<()> {
-    let loaded = Process::get().driver().settings()?;
+    let loaded = LIBRARY.get().driver().settings()?;
     let lists = pool.map(|name| value(&loaded, name).counts());
     let fits = lists.iter().all(|list| Ok(list.len()) == len.try_into());
     Code::InvalidValue.unless(fits && !sizes.is_null() && !counts.is_null())?;
@@ -138,12 +139,12 @@ extern "C" fn cuFileGetParameterMinMaxValue(
 ) -> Status {
     status("cuFileGetParameterMinMaxValue", || {
         let kind = Key::find(name(NUMBERS, parameter)?).map(|key| key.kind);
-        let Some(Kind::Count(least, most)) = kind else {
+        let Some(Kind::Count(lowest, highest)) = kind else {
             return Err(Code::Internal.into());
         };
         max.check()?;
-        min.set(least as usize)?;
-        max.set(most as usize)
+        min.set(lowest as usize)?;
+        max.set(highest as usize)
     })
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use gpudio::cuda::Gpu;
+use gpudio::log;
 use gpudio_host::{PciDevice, pci_ancestors, sysfs};
 use serde_json::{Value, json};
 
@@ -54,7 +55,7 @@ unsafe extern "C" fn cuFileExportPCIeTopology(path: *const c_char) -> Status {
         // SAFETY: the caller passes null or a C string.
         let path = OsStr::from_bytes(unsafe { pointer::string(path) }?.to_bytes());
         fs::write(path, format!("{:#}\n", topology())).map_err(|error| {
-            tracing::error!("cannot write {path:?}: {error}");
+            log!(Error, "cannot write {path:?}: {error}");
             Code::InvalidValue.into()
         })
     })

@@ -2,14 +2,14 @@
 
 use std::ffi::c_char;
 
-use gpudio::Engine;
+use gpudio::internal::process_snapshot;
 use gpudio::stats::Snapshot;
 use serde_json::{Value, json};
 
-use crate::process::Process;
-use crate::registry::Token;
+use crate::pointer;
+use crate::session::{LIBRARY, find_file};
 use crate::status::{Result, count};
-use crate::{handles, pointer};
+use crate::tokens::Token;
 
 /// The snapshot, with each reason's cause and fix beside its counts.
 fn explained(snapshot: &Snapshot) -> Value {
@@ -24,11 +24,10 @@ fn explained(snapshot: &Snapshot) -> Value {
 
 fn report(token: Token) -> Result<Value> {
     if !token.is_null() {
-        return Ok(explained(&handles::find(token)?.1.file.stats()));
+        return Ok(explained(&find_file(token)?.1.file.stats()));
     }
-    Ok(match Process::get().driver().try_settings() {
-        // Any engine has the counters of the whole process.
-        Ok(loaded) => explained(&Engine::new(loaded.settings).stats()),
+    Ok(match LIBRARY.get().driver().try_settings() {
+        Ok(_) => explained(&process_snapshot()),
         Err(error) => json!({ "error": error.to_string() }),
     })
 }

@@ -3,8 +3,9 @@
 use std::collections::TryReserveError;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpudio::Error;
+use gpudio::{Error, log};
 
 /// The values of `CUfileOpError` that this library returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +44,9 @@ impl Code {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Code(Code),
-    /// With the `CUresult`.
+    /// A CUDA call failed with this `CUresult`.
     Cuda(c_int),
-    /// With the `errno`.
+    /// A system call failed with this `errno`.
     System(c_int),
 }
 
@@ -73,7 +74,7 @@ impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
         // The code cannot carry the cause and its fix, so the log does.
-        tracing::error!("{error}");
+        log!(Error, "{error}");
         match error {
             Error::Io(error) => error.into(),
             Error::Cuda(error) => Failure::Cuda(error.code()),
@@ -119,10 +120,16 @@ pub struct Status {
     cu_err: c_int,
 }
 
+/// Runs the body of an exported function. A panic is logged, not printed, and becomes an error.
 #[inline]
 fn contain<T>(function: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    static HAS_HOOK: AtomicBool = AtomicBool::new(false);
+    if !HAS_HOOK.load(Relaxed) && !HAS_HOOK.swap(true, Relaxed) {
+        // This library has its own copy of Rust's runtime, so no other code's hook is replaced.
+        std::panic::set_hook(Box::new(|panic| log!(Error, "{panic}")));
+    }
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Code::Internal.into()));
-    result.inspect_err(|failure| tracing::error!("{function} failed: {failure:?}"))
+    result.inspect_err(|failure| log!(Error, "{function} failed: {failure:?}"))
 }
 
 /// Runs the body of a function that returns `CUfileError_t`.

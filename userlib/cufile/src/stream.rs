@@ -5,15 +5,16 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
 use gpudio::cuda::RawStream;
+use gpudio::internal::lock;
 use gpudio::{Direction, Error, Extent, StreamOp, Transfer};
 use libc::off_t;
 
-use crate::handles::{self, Handle};
+use crate::counters::{Buffer, STATS, Timed};
+use crate::files::Handle;
 use crate::io;
-use crate::process::{Process, lock};
-use crate::registry::Token;
-use crate::stats::{Buffer, Timed};
+use crate::session::{LIBRARY, find_file};
 use crate::status::{Code, Failure, Result, Status, status};
+use crate::tokens::Token;
 
 const FIXED_BUFFER_OFFSET: c_uint = 1;
 const FIXED_FILE_OFFSET: c_uint = 2;
@@ -46,6 +47,7 @@ impl<T> Lent<T> {
     }
 }
 
+/// A size or offset, which is read at the call if the stream's flags fix it, and else at its turn.
 enum Argument<T> {
     Fixed(T),
     Late(Lent<T>),
@@ -68,32 +70,34 @@ impl<T: Copy> Argument<T> {
     }
 }
 
-struct Operation {
+/// One stream request, which the engine first asks to `resolve`, and then to `finish`.
+struct AsyncCall {
     direction: Direction,
     buffer: Buffer,
-    /// Weak while it is queued: deregistering waits for a stream only to save a write.
+    /// The file is held weakly while the request is queued, so that deregistering it does not wait
+    /// for reads on the stream.
     handle: Weak<Handle>,
     size: Argument<usize>,
     file_offset: Argument<off_t>,
     buffer_offset: Argument<off_t>,
     result: Lent<isize>,
+    /// What `resolve` has found, for `finish`.
     begun: Mutex<Option<Result<Running>>>,
 }
 
+/// A request whose turn has come. It keeps its file registered.
 struct Running {
     _handle: Arc<Handle>,
     timed: Option<Timed>,
 }
 
-impl Operation {
+impl AsyncCall {
     fn begin(&self) -> Result<(Extent, Running)> {
         let handle = self.handle.upgrade().ok_or(Code::HandleNotRegistered)?;
         let (size, file_offset) = (self.size.value(), self.file_offset.value());
         let extent = io::extent(size, file_offset, self.buffer_offset.value())?;
         Code::InvalidValue.unless(self.buffer.base != 0 || size == 0)?;
-        let timed = Process::get()
-            .stats
-            .start(self.direction, self.buffer, Some(extent));
+        let timed = STATS.get().start(self.direction, self.buffer, Some(extent));
         Ok((
             extent,
             Running {
@@ -105,6 +109,7 @@ impl Operation {
 
     fn resolve(&self) -> gpudio::Result<Extent> {
         let begun = self.begin();
+        // The engine's error is a placeholder: `finish` reports the real one from `begun`.
         let extent = begun
             .as_ref()
             .map(|(extent, _)| *extent)
@@ -114,7 +119,7 @@ impl Operation {
     }
 
     fn finish(&self, result: gpudio::Result<Transfer>) {
-        let stats = &Process::get().stats;
+        let stats = STATS.get();
         let (running, result) = match lock(&self.begun).take().transpose() {
             Ok(running) => (running, result.map_err(Failure::from)),
             Err(refusal) => (None, Err(refusal)),
@@ -137,16 +142,16 @@ unsafe fn enqueue(
     (size, file_offset, buffer_offset, result): (*mut usize, *mut off_t, *mut off_t, *mut isize),
     stream: *mut c_void,
 ) -> Result<()> {
-    let (session, handle) = handles::find(token)?;
+    let (session, handle) = find_file(token)?;
     let flags = lock(&session.streams)
         .get(&stream.addr())
         .copied()
         .unwrap_or(0);
     // SAFETY: the caller's promise.
     let operation = Arc::new(unsafe {
-        Operation {
+        AsyncCall {
             direction,
-            buffer: Process::get().stats.buffer(base as u64),
+            buffer: STATS.get().buffer(base as u64),
             handle: Arc::downgrade(&handle),
             size: Argument::new(Lent::new(size)?, flags & FIXED_SIZE != 0),
             file_offset: Argument::new(Lent::new(file_offset)?, flags & FIXED_FILE_OFFSET != 0),
@@ -211,7 +216,7 @@ unsafe extern "C" fn cuFileWriteAsync(
 extern "C" fn cuFileStreamRegister(stream: *mut c_void, flags: c_uint) -> Status {
     status("cuFileStreamRegister", || {
         Code::InvalidValue.unless(flags & !ALL_FLAGS == 0)?;
-        let session = Process::get().session()?;
+        let session = LIBRARY.get().session()?;
         lock(&session.streams).insert(stream.addr(), flags);
         // A failure shows again, with its consequences, at the first request.
         // SAFETY: a stream that is registered is live.
@@ -224,7 +229,7 @@ extern "C" fn cuFileStreamRegister(stream: *mut c_void, flags: c_uint) -> Status
 #[unsafe(no_mangle)]
 extern "C" fn cuFileStreamDeregister(stream: *mut c_void) -> Status {
     status("cuFileStreamDeregister", || {
-        let session = Process::get().current().ok_or(Code::NotOpen)?;
+        let session = LIBRARY.get().current().ok_or(Code::NotOpen)?;
         let was_registered = lock(&session.streams).remove(&stream.addr()).is_some();
         Code::InvalidValue.unless(was_registered)?;
         session.engine.wait_for_stream(RawStream(stream.addr()));

@@ -1,9 +1,11 @@
-//! What can go wrong.
+//! The engine's one error type.
 
 use std::collections::TryReserveError;
 use std::io;
 
-use crate::{Reason, cuda, settings::SettingsError};
+use crate::cuda;
+use crate::settings::SettingsError;
+use crate::types::Reason;
 
 /// The result of the engine's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -30,13 +32,13 @@ pub enum Error {
     /// A range leaves its buffer. Nothing was touched.
     #[error("the range goes past the end of the buffer or of its registration")]
     OutOfRange,
-    /// An empty registration, or an offset beyond what a file can have.
+    /// A registration is empty, or an offset lies beyond what a file can have.
     #[error("the size or offset is invalid: a registration needs bytes, and a file ends at 2^63")]
     InvalidSize,
-    /// A directory, pipe, socket or character device.
+    /// The file is a directory, pipe, socket or character device.
     #[error("only regular files and block devices can be read and written")]
     UnsupportedFile,
-    /// `O_APPEND` would ignore the offset.
+    /// The descriptor has `O_APPEND`, which would ignore a write's offset.
     #[error("cannot write at an offset through O_APPEND; open the file without it")]
     AppendOnly,
     /// The data cannot go peer to peer, and the settings forbid the other routes.
@@ -48,7 +50,7 @@ pub enum Error {
     /// The request's flag was raised before all of it had started.
     #[error("the request was cancelled")]
     Cancelled,
-    /// A fault in gpudio itself.
+    /// There is a fault in gpudio itself.
     #[error("internal error in gpudio; please report it")]
     Internal,
 }
@@ -56,6 +58,12 @@ pub enum Error {
 impl From<TryReserveError> for Error {
     fn from(_: TryReserveError) -> Self {
         Error::errno(libc::ENOMEM)
+    }
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Error::Io(errno.into())
     }
 }
 

@@ -21,43 +21,67 @@
 //! [`File::read_at`], [`File::write_at`] and their `_ranges` forms are safe. For memory that other
 //! code owns, build a [`Request`], and [run](Engine::run) it, [submit](Engine::submit) it, or
 //! [queue it on a CUDA stream](Engine::enqueue).
+//!
+//! `docs/architecture.md` follows a request through the crate.
 
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
-pub mod cuda;
-pub mod kernel;
-pub mod logging;
-pub mod settings;
+// The layers, from the top down. Each uses only those below it, which `tests/layers` checks.
+
+mod api;
+
+mod submit;
+
+mod routes;
+
+mod sched;
+
+mod copy;
+mod file;
+
+mod peer;
+
+mod error;
+mod logging;
+mod plan;
 pub mod stats;
 
-mod batch;
-mod buffer;
-mod engine;
-mod error;
-mod exec;
-mod file;
-mod peer;
-mod plan;
-mod process;
-mod reason;
-mod registry;
-mod request;
-mod route;
-mod routes;
-mod stream;
-mod sync;
+#[allow(unsafe_code, reason = "it wraps the CUDA driver")]
+pub mod cuda;
+pub mod kernel;
+pub mod settings;
+
+#[allow(unsafe_code, reason = "it wraps system calls")]
 mod sys;
 
-pub use buffer::{Buffer, Placement, Registered};
-pub use engine::Engine;
+mod types;
+
+pub use gpudio_host::Filesystem;
+
+pub use api::{
+    Buffer, Engine, Explanation, Extent, File, Placement, Registered, Request, StreamOp,
+};
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use file::filesystem_obstacle;
-pub use file::{File, FileFacts, Filesystem};
+pub use file::FileFacts;
 pub use plan::Piece;
-pub use reason::Reason;
-pub use request::{Explanation, Request};
-pub use route::{Direction, Route, UnknownRoute};
 pub use settings::Settings;
 pub use stats::Transfer;
-pub use stream::{Extent, StreamOp};
+pub use types::{Direction, Reason, Route, UnknownRoute};
+
+/// What gpudio's own library, command and tests share with the engine. None of it is API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::file::{filesystem_obstacle, is_denied};
+    pub use crate::logging::{configure_log, may_log, write_log};
+    pub use crate::settings::keys::{IGNORED_KEYS, KEYS, Key, NEWEST_CUFILE};
+    pub use crate::settings::load::{Entry, file_path, variable};
+    pub use crate::settings::save::save_tuning;
+    pub use crate::settings::value::{Kind, Value};
+    pub use crate::stats::published::{REPORT_DIR_VARIABLE, process_snapshot};
+    pub use crate::stats::reader::{ProcessStats, processes, read_dir};
+    pub use crate::sys::cpu::current_cpu;
+    pub use crate::sys::per_process::PerProcess;
+    pub use crate::sys::sync::lock;
+    pub use crate::types::abi;
+}

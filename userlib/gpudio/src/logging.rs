@@ -1,105 +1,83 @@
-//! Writes the engine's `tracing` events to a log file, if one is configured.
+//! The log. Each message goes to the log file, if one is configured, and to the program's own
+//! `tracing` subscriber, if it has one.
 //!
 //! The library is a guest in its process, which may fork or close descriptors at any time. So the
-//! writer holds no lock and no descriptor: it opens the file for each line.
+//! writer holds no lock and no descriptor: it opens the file for each line. Nor does it use a
+//! thread-local with a destructor. Registering one takes the dynamic loader's lock, whose holder may
+//! be a library's constructor that waits for this very worker.
 
-use std::fmt::{self, Write as _};
+use std::fmt::Arguments;
 use std::fs::OpenOptions;
-use std::io::Write as _;
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
-use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use tracing::field::Field;
+use crossbeam_utils::atomic::AtomicCell;
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Metadata, Subscriber, span};
 
-use crate::settings::LogSettings;
+use crate::settings::{Level, LogSettings};
 use crate::sys;
 
-#[derive(PartialEq)]
-struct Log {
-    path: PathBuf,
-    filter: LevelFilter,
+/// Logs a message at a [`Level`], as in `log!(Warn, "cannot pin: {error}")`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($message:tt)+) => {
+        if $crate::internal::may_log($crate::settings::Level::$level) {
+            $crate::internal::write_log($crate::settings::Level::$level, format_args!($($message)+))
+        }
+    };
 }
+pub(crate) use log;
 
-/// Null, or a leaked box: another thread may still be writing through the previous one.
-static LOG: AtomicPtr<Log> = AtomicPtr::new(ptr::null_mut());
+/// The log file's path, and the most detailed level that it takes. Each new value is leaked, since
+/// another thread may still be writing with the one before.
+static LOG_FILE: AtomicCell<Option<&(PathBuf, Level)>> = AtomicCell::new(None);
 
-fn current() -> Option<&'static Log> {
-    // SAFETY: the pointer is null or comes from a box that is never freed.
-    unsafe { LOG.load(Ordering::Acquire).as_ref() }
-}
-
-/// Starts, moves or stops the log. A program with a `tracing` subscriber of its own keeps it.
-pub fn install(settings: &LogSettings) {
-    let log = settings.path().map(|path| Log {
-        path: std::path::absolute(&path).unwrap_or(path),
-        filter: settings.level.filter(),
-    });
-    if log.as_ref() == current() {
-        return;
-    }
-    let log = log.map_or(ptr::null_mut(), |log| Box::into_raw(Box::new(log)));
-    LOG.store(log, Ordering::Release);
-    if tracing::subscriber::set_global_default(Writer).is_err() {
-        tracing::callsite::rebuild_interest_cache();
+/// Starts, moves or stops the log file of this process.
+pub fn configure_log(settings: &LogSettings) {
+    let absolute = |path| std::path::absolute(&path).unwrap_or(path);
+    let file = settings.path().map(|path| (absolute(path), settings.level));
+    if file.as_ref() != LOG_FILE.load() {
+        LOG_FILE.store(file.map(|file| &*Box::leak(Box::new(file))));
     }
 }
 
-struct Writer;
+/// Returns false, quickly, if nobody takes messages of this level.
+#[inline]
+pub fn may_log(level: Level) -> bool {
+    LevelFilter::current() != LevelFilter::OFF
+        || LOG_FILE.load().is_some_and(|file| level <= file.1)
+}
 
-impl Subscriber for Writer {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && current().is_some_and(|log| *metadata.level() <= log.filter)
+/// The function behind [`log!`].
+pub fn write_log(level: Level, message: Arguments<'_>) {
+    match level {
+        Level::Error => tracing::error!("{message}"),
+        Level::Warn => tracing::warn!("{message}"),
+        Level::Info => tracing::info!("{message}"),
+        Level::Debug => tracing::debug!("{message}"),
+        Level::Trace => tracing::trace!("{message}"),
     }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(current().map_or(LevelFilter::OFF, |log| log.filter))
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let Some(log) = current() else { return };
-        let file = OpenOptions::new()
-            .append(true)
-            .create(true)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(&log.path);
+    if let Some((path, _)) = LOG_FILE.load().filter(|file| level <= file.1) {
         // A log that cannot be written must not fail the I/O that it describes.
-        let _ = file.and_then(|mut file| {
-            let line = line(event);
-            // Past the limit on file sizes, the kernel would end the program with SIGXFSZ.
-            if sys::may_grow_files_to(file.metadata()?.len() + line.len() as u64) {
-                file.write_all(line.as_bytes())?;
-            }
-            Ok(())
-        });
+        let _ = append(path, level, message);
     }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-
-    fn enter(&self, _: &span::Id) {}
-
-    fn exit(&self, _: &span::Id) {}
 }
 
-fn line(event: &Event<'_>) -> String {
+fn append(path: &Path, level: Level, message: Arguments<'_>) -> io::Result<()> {
     let time = humantime::format_rfc3339_micros(SystemTime::now().max(UNIX_EPOCH));
-    let level = event.metadata().level();
-    let mut line = format!("{time} [{}] {level}", std::process::id());
-    event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-        let _ = match field.name() {
-            "message" => write!(line, " {value:?}"),
-            name => write!(line, " {name}={value:?}"),
-        };
-    });
-    line.replace('\n', "\\n").replace('\r', "\\r") + "\n"
+    let level = format!("{level:?}").to_uppercase();
+    let line = format!("{time} [{}] {level} {message}", std::process::id());
+    let line = line.replace('\n', "\\n").replace('\r', "\\r") + "\n";
+    let mut file = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)?;
+    if sys::may_grow_files_to(file.metadata()?.len() + line.len() as u64) {
+        file.write_all(line.as_bytes())?;
+    }
+    Ok(())
 }

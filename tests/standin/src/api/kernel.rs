@@ -1,4 +1,4 @@
-//! Modules and launches. The only kernel is gpudio's courier.
+//! Modules and launches. The only kernel is gpudio's copy kernel.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
@@ -8,7 +8,7 @@ use super::{Out, put};
 use crate::gate::{self, call};
 use crate::status::*;
 use crate::stream::Stream;
-use crate::{context, courier, knobs, unique};
+use crate::{context, copy_kernel, knobs, unique};
 
 /// The id of each module's context. A module's handle is its kernel's too.
 static MODULES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
@@ -41,7 +41,8 @@ unsafe extern "C" fn cuModuleGetFunction(
         check_module(module, context::current()?.id)?;
         require(!name.is_null(), INVALID_VALUE)?;
         // SAFETY: the caller gives a C string.
-        require(unsafe { CStr::from_ptr(name) } == courier::NAME, NOT_FOUND)?;
+        let name = unsafe { CStr::from_ptr(name) };
+        require(name == copy_kernel::NAME, NOT_FOUND)?;
         put(kernel, || Ok(module))
     })
 }
@@ -65,12 +66,12 @@ extern "C" fn cuLaunchKernel(
         check_module(kernel, stream.context.id)?;
         require(blocks > 0 && (1..=1024).contains(&threads), INVALID_VALUE)?;
         require([grid_y, grid_z, block_y, block_z] == [1; 4], INVALID_VALUE)?;
-        let mailboxes = *arguments.copied().flatten().ok_or(INVALID_VALUE)?;
+        let slots = *arguments.copied().flatten().ok_or(INVALID_VALUE)?;
         let own = stream.clone();
         if knobs::LOSE_KERNELS.is_on() {
             return Ok(());
         }
-        let launched = stream.enqueue(move || courier::run(mailboxes, blocks, &own));
+        let launched = stream.enqueue(move || copy_kernel::run(slots, blocks, &own));
         if std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1") {
             gate::blocking_others(|| launched.wait());
         }

@@ -1,9 +1,10 @@
 //! The route that the files of each mount take.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use gpudio::Reason;
+use gpudio::internal::is_denied;
 use gpudio::kernel::Refusal;
 use gpudio::kernel::sysfs::{self, Pair};
 use gpudio::settings::DenyList;
@@ -87,7 +88,7 @@ fn status_of(host: &Host, mount: &Mount, deny: &DenyList, pairs: &[Pair]) -> Mou
     let damage = Damage::under(&host.root, mount);
     let own = (volume.as_ref()).map_or(Vec::new(), |volume| verdicts::deciding(pairs, volume));
     let verdict = match (host.file_system_obstacle(mount), &volume) {
-        _ if is_denied(mount, volume.as_ref(), deny) => Err(Reason::Denied),
+        _ if is_denied(deny, host.root.path(), Some(mount), mount.device) => Err(Reason::Denied),
         (Some(obstacle), _) => Err(obstacle),
         _ if damage.is_some() => Err(Refusal::MissingDevice.into()),
         (None, None) => Err(Refusal::DeviceNoP2p.into()),
@@ -192,20 +193,4 @@ fn enabled_pairs<'a>(
         None if some(Refusal::Unknown) => Refusal::Unknown,
         None => Refusal::NotEnabled,
     })
-}
-
-fn is_denied(mount: &Mount, volume: Option<&Block>, deny: &DenyList) -> bool {
-    let layers = volume.map(Block::layers).unwrap_or_default();
-    let is_layer = |device: &String| {
-        layers
-            .iter()
-            .any(|(_, block)| Path::new(device).ends_with(&block.name))
-    };
-    let is_nvme = volume.is_some_and(|volume| !volume.controllers().is_empty());
-    deny.mounts
-        .iter()
-        .any(|denied| mount.point == Path::new(denied))
-        || deny.filesystems.contains(&mount.kind)
-        || deny.devices.iter().any(is_layer)
-        || is_nvme && deny.drivers.iter().any(|driver| driver == "nvme")
 }

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use gpudio::Reason;
+use gpudio::internal::variable;
 use gpudio::kernel::{Module, OpenError, Refusal};
-use gpudio::settings::{Loaded, Settings, SettingsError, variable};
+use gpudio::settings::{Loaded, Settings, SettingsError};
 
 use super::finding::{Finding, Level};
 use crate::commands::load::NVIDIA_FS_NAME;

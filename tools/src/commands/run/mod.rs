@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use gpudio::stats::{self, ProcessStats, Snapshot};
+use gpudio::internal::{self, ProcessStats, REPORT_DIR_VARIABLE};
+use gpudio::stats::Snapshot;
 use gpudio_host::{Filesystem, Mount};
 use serde::Serialize;
 use tempfile::TempDir;
@@ -85,7 +86,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     let (folder, _parent) = report_folder()
         .context("cannot create a folder for the counters")
         .map_err(own_failure)?;
-    command.env(stats::REPORT_DIR_VARIABLE, folder.path());
+    command.env(REPORT_DIR_VARIABLE, folder.path());
     let ended = supervise::run(&mut command).map_err(not_started)?;
     let status = Status(
         ended
@@ -95,7 +96,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
     );
 
     let report = || -> Result<()> {
-        let processes = stats::read_dir(folder.path())?;
+        let processes = internal::read_dir(folder.path())?;
         hand_to_outer_run(folder.path());
         let mut total = Snapshot::default();
         processes.iter().for_each(|process| total += &process.stats);
@@ -161,7 +162,7 @@ fn nvidia_fs_warning(root: &SysPath) -> Option<String> {
 /// If this command runs under another `gpudio run --report`, links the children's counters into
 /// that one's folder, so that its report includes them.
 fn hand_to_outer_run(folder: &Path) {
-    let Some(outer) = gpudio::settings::variable(stats::REPORT_DIR_VARIABLE) else {
+    let Some(outer) = internal::variable(REPORT_DIR_VARIABLE) else {
         return;
     };
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {

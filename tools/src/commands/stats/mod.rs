@@ -8,8 +8,9 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use gpudio::internal::{self, ProcessStats};
 use gpudio::kernel::sysfs::{self, Counters, Traffic, VerdictCounts};
-use gpudio::stats::{self, ProcessStats, Snapshot};
+use gpudio::stats::Snapshot;
 use gpudio::{Direction, Reason};
 use serde::Serialize;
 
@@ -92,7 +93,7 @@ impl Sample {
             output::warn(format!("{error:#}"));
             Vec::new()
         });
-        let mut processes = stats::processes();
+        let mut processes = internal::processes();
         processes.retain(|process| pid.is_none_or(|pid| pid == process.pid));
         Ok(Sample {
             module,

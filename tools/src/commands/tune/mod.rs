@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use gpudio::settings::{self, MountTuning, Settings};
+use gpudio::internal::{file_path, save_tuning};
+use gpudio::settings::{MountTuning, Settings};
 use serde::Serialize;
 
 use super::config::tuned_values;
@@ -124,11 +125,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             .iter_mut()
             .for_each(|comparison| comparison.after_bytes_per_second = None);
     }
-    let (mut tuning, file) = (
-        if improved { search.best } else { current },
-        settings::file_path(),
-    );
-    let saved = (args.save && improved).then(|| settings::save_tuning(&file, &tuning));
+    let (mut tuning, file) = (if improved { search.best } else { current }, file_path());
+    let saved = (args.save && improved).then(|| save_tuning(&file, &tuning));
     // JSON holds only UTF-8, so the report gets a lossy copy of the mount's path.
     tuning.path = tuning.path.to_string_lossy().into_owned().into();
     format.print(&Tuned {
@@ -220,7 +218,7 @@ impl Report for Tuned {
             Some(file) => page.line(format_args!("Saved in {file}.")),
             None => page.line(format_args!(
                 "Not saved. With --save it goes in {}.",
-                shown(settings::file_path())
+                shown(file_path())
             )),
         }
     }

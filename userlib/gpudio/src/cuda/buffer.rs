@@ -3,16 +3,14 @@
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 
-use super::driver::{AccessDescription, AllocationProperties, Error, Location};
-use super::{Context, Copy, Entered, Gpu, Mapping, Stream, mappings};
-use crate::Direction;
+use super::abi::device_attribute::GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+use super::abi::{self, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, status};
+use super::gpu::attribute;
+use super::memcpy::Kind;
+use super::{Context, Error, Gpu, Memcpy, MemoryIdentity, PinnedMap, identities};
 use crate::sys::page_size;
-
-const ATTACH_GLOBAL: u32 = 1;
-const PORTABLE: u32 = 1;
-const READ_WRITE: i32 = 3;
-const RDMA_WITH_VIRTUAL_MEMORY: i32 = 110;
-const INVALID_VALUE: i32 = 1;
+use crate::sys::sync::SPIN;
+use crate::types::DeviceSpan;
 
 /// Memory on a GPU. Its contents start out undefined.
 pub struct DeviceBuffer {
@@ -21,10 +19,10 @@ pub struct DeviceBuffer {
     len: usize,
     /// The length of the address range, if it was reserved and mapped by hand.
     reserved: Option<usize>,
-    mapping: Option<Mapping>,
+    identity: Option<MemoryIdentity>,
 }
 
-/// Only whole pages can be exported, and CUDA refuses a length of 0.
+/// Rounds a length up, because only whole pages can be exported, and CUDA refuses a length of 0.
 fn padded(len: usize, unit: usize) -> usize {
     len.max(1).checked_next_multiple_of(unit).unwrap_or(len)
 }
@@ -36,39 +34,33 @@ impl DeviceBuffer {
             address,
             len,
             reserved,
-            mapping: mappings(address, address + 1).and_then(|mut found| found.pop()),
+            identity: identities(address, address + 1).and_then(|mut found| found.pop()),
         }
     }
 
     pub(crate) fn plain(context: &'static Context, len: usize) -> Result<Self, Error> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let (_guard, mut address) = (context.enter()?, 0);
         // SAFETY: the pointer is to a local.
         unsafe { (context.driver).cuMemAlloc_v2(&mut address, padded(len, page_size() as usize)) }?;
         Ok(Self::at(context, address, len, None))
     }
 
-    pub(super) fn managed(context: &'static Context, len: usize) -> Result<Self, Error> {
-        let (_entered, mut address) = (context.enter()?, 0);
-        // SAFETY: the pointer is to a local.
-        unsafe { (context.driver).cuMemAllocManaged(&mut address, len.max(1), ATTACH_GLOBAL) }?;
-        Ok(Self::at(context, address, len, None))
-    }
-
     pub(super) fn virtual_range(context: &'static Context, len: usize) -> Result<Self, Error> {
-        let (driver, _entered) = (context.driver, context.enter()?);
-        let location = Location {
-            kind: 1,
+        let (driver, _guard) = (context.driver, context.enter()?);
+        let location = CUmemLocation {
+            kind: abi::CU_MEM_LOCATION_TYPE_DEVICE,
             id: context.gpu.ordinal() as i32,
         };
-        let properties = AllocationProperties {
-            kind: 1,
+        let rdma = attribute(location.id, GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+        let properties = CUmemAllocationProp {
+            kind: abi::CU_MEM_ALLOCATION_TYPE_PINNED,
             location,
-            rdma_capable: (context.gpu.attribute(RDMA_WITH_VIRTUAL_MEMORY) == Ok(1)).into(),
+            rdma_capable: (rdma == Ok(1)).into(),
             ..Default::default()
         };
-        let access = AccessDescription {
+        let access = CUmemAccessDesc {
             location,
-            flags: READ_WRITE,
+            flags: abi::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         let (mut granularity, mut memory, mut address) = (1, 0, 0);
         // SAFETY: every pointer is to a local, and each step uses what the one before it made.
@@ -88,8 +80,13 @@ impl DeviceBuffer {
         }
     }
 
-    pub(crate) fn mapping(&self) -> Option<Mapping> {
-        self.mapping
+    pub(crate) fn identity(&self) -> Option<MemoryIdentity> {
+        self.identity
+    }
+
+    pub(crate) fn span(&self) -> DeviceSpan<'_> {
+        // SAFETY: the memory lives while it is borrowed, and Rust has no reference into it.
+        unsafe { DeviceSpan::new(self.address, self.len as u64) }
     }
 
     /// The device pointer.
@@ -97,37 +94,36 @@ impl DeviceBuffer {
         self.address
     }
 
-    /// Its length in bytes.
+    /// The buffer's length in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether its length is 0.
+    /// Whether the buffer's length is 0.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The GPU that holds it.
+    /// The GPU that holds the buffer.
     pub fn gpu(&self) -> &Gpu {
         &self.context.gpu
     }
 
     /// Copies `data` to `offset`, and waits.
     pub fn upload(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
-        self.copy(Direction::Read, offset, data.as_ptr() as u64, data.len())
+        let (to, len) = (self.address_of(offset, data.len())?, data.len() as u64);
+        let copy = Memcpy::new(Kind::ToDevice, to, data.as_ptr() as u64, len);
+        self.context.enter()?.copy_and_wait(&[copy], SPIN)
     }
 
     /// Fills `into` from `offset`, and waits.
     pub fn download(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        self.copy(
-            Direction::Write,
-            offset,
-            into.as_mut_ptr() as u64,
-            into.len(),
-        )
+        let (from, len) = (self.address_of(offset, into.len())?, into.len() as u64);
+        let copy = Memcpy::new(Kind::ToHost, into.as_mut_ptr() as u64, from, len);
+        self.context.enter()?.copy_and_wait(&[copy], SPIN)
     }
 
-    /// A copy of all of it in host memory.
+    /// A copy of the whole buffer in host memory.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; self.len];
         self.download(0, &mut bytes)?;
@@ -136,51 +132,37 @@ impl DeviceBuffer {
 
     /// Sets every byte, and waits.
     pub fn fill(&mut self, value: u8) -> Result<(), Error> {
-        let len = self.len.max(1) as u64;
-        // SAFETY: the range is this buffer's, which stays borrowed until the stream has drained.
-        self.run(|entered, stream| unsafe { stream.fill(entered, self.address, value, len) })
+        let (guard, address, len) = (self.context.enter()?, self.address, self.len.max(1));
+        guard.with_stream(|stream| {
+            // SAFETY: the range is this buffer's, which stays borrowed until the stream is idle.
+            unsafe { (self.context.driver).cuMemsetD8Async(address, value, len, stream.raw().0) }
+                .and(stream.borrow().synchronize(&guard))
+        })
     }
 
-    /// Exports it as a dma-buf, rounded up to whole pages.
+    /// Exports the buffer as a dma-buf, rounded up to whole pages.
     pub fn export(&self) -> Result<OwnedFd, Error> {
         let len = padded(self.len, page_size() as usize);
         self.context.enter()?.export(self.address, len as u64)
     }
 
-    fn copy(
-        &self,
-        direction: Direction,
-        offset: usize,
-        host: u64,
-        len: usize,
-    ) -> Result<(), Error> {
+    /// The address of the `len` bytes at `offset`, if the buffer holds them.
+    fn address_of(&self, offset: usize, len: usize) -> Result<u64, Error> {
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
-            return Err(Error::Call {
-                call: "a copy past the end of a device buffer",
-                code: INVALID_VALUE,
-            });
+            let call = "a copy past the end of a device buffer";
+            return Err(Error::call(call, status::INVALID_VALUE));
         }
-        let device = self.address + offset as u64;
-        let copy = Copy { host, device, len };
-        // SAFETY: both ranges stay borrowed until the stream has drained.
-        self.run(|entered, stream| unsafe { stream.copy(entered, direction, &[copy]) })
-    }
-
-    fn run(&self, work: impl FnOnce(&Entered, &Stream) -> Result<(), Error>) -> Result<(), Error> {
-        let entered = self.context.enter()?;
-        entered.with_channel(|channel| {
-            work(&entered, &channel.stream).and(channel.stream.drain(&entered))
-        })?
+        Ok(self.address + offset as u64)
     }
 }
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         // After a device reset the address may be someone else's.
-        if self.mapping.is_some_and(|mapping| !mapping.is_current()) {
+        if self.identity.is_some_and(|identity| !identity.is_current()) {
             return;
         }
-        let (driver, Ok(_entered)) = (self.context.driver, self.context.enter()) else {
+        let (driver, Ok(_guard)) = (self.context.driver, self.context.enter()) else {
             return;
         };
         // SAFETY: the memory is ours, and no borrow of it is left.
@@ -196,24 +178,15 @@ impl Drop for DeviceBuffer {
 
 /// Pinned host memory, which the GPU's copy engines reach at full speed.
 pub struct PinnedBuffer {
-    context: &'static Context,
-    address: u64,
+    /// The memory is our own mapping, so it stays valid even if its context is destroyed.
+    memory: PinnedMap,
     len: usize,
 }
 
 impl PinnedBuffer {
     pub(super) fn new(context: &'static Context, len: usize) -> Result<Self, Error> {
-        let (_entered, mut address) = (context.enter()?, 0);
-        // SAFETY: the pointer is to a local, and the allocation has at least `len` bytes.
-        unsafe {
-            (context.driver).cuMemHostAlloc(&mut address, len.max(1), PORTABLE)?;
-            std::ptr::write_bytes(address as *mut u8, 0, len);
-        }
-        Ok(PinnedBuffer {
-            context,
-            address,
-            len,
-        })
+        let memory = PinnedMap::allocate(&context.enter()?, len.max(1) as u64)?;
+        Ok(PinnedBuffer { memory, len })
     }
 }
 
@@ -221,23 +194,20 @@ impl Deref for PinnedBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the allocation is ours, initialised, and this long.
-        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
+        // SAFETY: the mapping is ours, initialised, and at least this long.
+        unsafe { std::slice::from_raw_parts(self.memory.span().address() as *const u8, self.len) }
     }
 }
 
 impl DerefMut for PinnedBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and the borrow is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.memory.span().address() as *mut u8, self.len) }
     }
 }
 
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the memory is ours, and no borrow of it is left.
-            let _ = unsafe { self.context.driver.cuMemFreeHost(self.address) };
-        }
+        self.memory.unpin();
     }
 }

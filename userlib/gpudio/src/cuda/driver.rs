@@ -1,21 +1,16 @@
 //! The entry points of `libcuda.so.1`, and its errors.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
-use crate::sync::Cooldown;
+use super::abi::{CUmemAccessDesc, CUmemAllocationProp, CUmemcpyAttributes, Handle, status};
+use crate::sys::per_process::generation;
+use crate::sys::sync::Cooldown;
 
-/// A context, stream, event or pool. The driver validates them, and we never dereference one.
-pub(super) type Handle = usize;
+/// `CUresult`.
 type Status = c_int;
-
-pub(crate) const OUT_OF_MEMORY: Status = 2;
-pub(crate) const OPERATING_SYSTEM: Status = 304;
-pub(super) const NOT_READY: Status = 600;
-pub(crate) const NOT_SUPPORTED: Status = 801;
-pub(crate) const CAPTURE_UNSUPPORTED: Status = 900;
 
 /// A failure of the CUDA driver.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,11 +36,15 @@ pub enum Error {
 }
 
 impl Error {
+    pub(super) fn call(call: &'static str, code: i32) -> Error {
+        Error::Call { call, code }
+    }
+
     /// The nearest `CUresult`.
     pub fn code(&self) -> i32 {
         match self {
-            Error::NoDriver(_) | Error::Forked => 3,
-            Error::Missing(_) => NOT_SUPPORTED,
+            Error::NoDriver(_) | Error::Forked => status::NOT_INITIALIZED,
+            Error::Missing(_) => status::NOT_SUPPORTED,
             Error::Call { code, .. } => *code,
         }
     }
@@ -58,51 +57,19 @@ fn describe(code: Status) -> String {
     if named.is_err() || name.is_null() {
         return format!("CUDA error {code}");
     }
-    // SAFETY: see above.
+    // SAFETY: the pointer is not null, so it is that static string.
     let name = unsafe { CStr::from_ptr(name) };
     format!("{} ({code})", name.to_string_lossy())
 }
 
-/// `CUmemLocation`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(super) struct Location {
-    pub kind: c_int,
-    pub id: c_int,
-}
-
-/// `CUmemcpyAttributes`.
-#[repr(C)]
-#[derive(Default)]
-pub(super) struct CopyAttributes {
-    pub source_order: c_int,
-    pub hints: [Location; 2],
-    pub flags: c_uint,
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-#[derive(Default)]
-pub(super) struct AllocationProperties {
-    pub kind: c_int,
-    pub handle_types: c_int,
-    pub location: Location,
-    pub windows_metadata: usize,
-    pub compression: u8,
-    pub rdma_capable: u8,
-    pub reserved: [u8; 6],
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub(super) struct AccessDescription {
-    pub location: Location,
-    pub flags: c_int,
-}
-
 macro_rules! entry_points {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
-        /// Each entry point is optional, so that an old driver fails only the calls it lacks.
+        #[cfg(test)]
+        pub(super) const ARGUMENT_SIZES: &[(&str, &[usize])] =
+            &[$((stringify!($name), &[$(size_of::<$type>()),*])),*];
+
+        /// The driver's functions. Each is optional, so that an old driver fails only the calls
+        /// that it lacks.
         #[allow(non_snake_case)]
         pub(super) struct Driver {
             $($name: Option<unsafe extern "C" fn($($type),*) -> Status>,)*
@@ -149,7 +116,6 @@ entry_points! {
     cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int);
     cuDeviceGetUuid(uuid: *mut [u8; 16], device: c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
-    cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int);
     cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
     cuCtxGetCurrent(context: *mut Handle);
     cuCtxPushCurrent_v2(context: Handle);
@@ -161,18 +127,15 @@ entry_points! {
     cuPointerGetAttributes(count: c_uint, names: *const c_int, values: *const *mut c_void, address: u64);
     cuPointerSetAttribute(value: *const c_void, name: c_int, address: u64);
     cuMemAlloc_v2(address: *mut u64, len: usize);
-    cuMemAllocManaged(address: *mut u64, len: usize, flags: c_uint);
     cuMemFree_v2(address: u64);
-    cuMemGetAllocationGranularity(granularity: *mut usize, properties: *const AllocationProperties, option: c_int);
-    cuMemCreate(memory: *mut u64, len: usize, properties: *const AllocationProperties, flags: u64);
+    cuMemGetAllocationGranularity(granularity: *mut usize, properties: *const CUmemAllocationProp, option: c_int);
+    cuMemCreate(memory: *mut u64, len: usize, properties: *const CUmemAllocationProp, flags: u64);
     cuMemRelease(memory: u64);
     cuMemAddressReserve(address: *mut u64, len: usize, alignment: usize, wanted: u64, flags: u64);
     cuMemAddressFree(address: u64, len: usize);
     cuMemMap(address: u64, len: usize, offset: usize, memory: u64, flags: u64);
     cuMemUnmap(address: u64, len: usize);
-    cuMemSetAccess(address: u64, len: usize, access: *const AccessDescription, count: usize);
-    cuMemHostAlloc(address: *mut u64, len: usize, flags: c_uint);
-    cuMemFreeHost(address: u64);
+    cuMemSetAccess(address: u64, len: usize, access: *const CUmemAccessDesc, count: usize);
     cuMemHostRegister_v2(address: u64, len: usize, flags: c_uint);
     cuMemHostUnregister(address: u64);
     cuMemHostGetDevicePointer_v2(device_address: *mut u64, address: u64, flags: c_uint);
@@ -181,7 +144,7 @@ entry_points! {
     cuMemcpyHtoDAsync_v2(to: u64, from: u64, len: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: u64, from: u64, len: usize, stream: Handle);
     cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: Handle);
-    cuMemcpyBatchAsync(to: *const u64, from: *const u64, lens: *const usize, count: usize, attributes: *const CopyAttributes, starts: *const usize, attribute_count: usize, failed: *mut usize, stream: Handle);
+    cuMemcpyBatchAsync(to: *const u64, from: *const u64, lens: *const usize, count: usize, attributes: *const CUmemcpyAttributes, starts: *const usize, attribute_count: usize, failed: *mut usize, stream: Handle);
     cuMemsetD8Async(address: u64, value: u8, len: usize, stream: Handle);
     cuStreamCreateWithPriority(stream: *mut Handle, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: Handle);
@@ -194,25 +157,26 @@ entry_points! {
     cuModuleGetFunction(kernel: *mut Handle, module: Handle, name: *const c_char);
     cuLaunchKernel(kernel: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint, stream: Handle, arguments: *const *const c_void, extra: *const c_void);
     cuCtxRecordEvent(context: Handle, event: Handle);
-    cuLaunchHostFunc(stream: Handle, function: extern "C" fn(*mut c_void), argument: *mut c_void);
+    cuLaunchHostFunc(stream: Handle, function: extern "C" fn(usize), argument: usize);
     cuEventCreate(event: *mut Handle, flags: c_uint);
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);
     cuEventDestroy_v2(event: Handle);
 }
 
-static IN_USE: AtomicBool = AtomicBool::new(false);
-static FORKED: AtomicBool = AtomicBool::new(false);
+/// One more than the [`generation`] of the process that first used CUDA, or 0. Its forked children
+/// must keep out of the driver, whose locks may belong to threads that they do not have.
+static USED_BY: AtomicU32 = AtomicU32::new(0);
 
 impl Driver {
     /// Loads the driver without initialising it, which would break CUDA in forked children.
     pub(super) fn get() -> Result<&'static Driver, Error> {
-        // Not `OnceLock`: a fork during its initialisation would leave the child waiting.
+        // With `OnceLock`, a fork during the initialisation would leave the child waiting.
         static DRIVER: OnceBox<Driver> = OnceBox::new();
         static FIRST_FAILURE: OnceBox<String> = OnceBox::new();
         // The program may yet load the driver from a folder that we do not search.
         static FAILED: Cooldown = Cooldown::new();
-        if FORKED.load(Relaxed) {
+        if ![0, generation() + 1].contains(&USED_BY.load(Relaxed)) {
             return Err(Error::Forked);
         }
         DRIVER.get_or_try_init(|| {
@@ -232,22 +196,17 @@ impl Driver {
     /// Loads and initialises the driver.
     pub(super) fn initialised() -> Result<&'static Driver, Error> {
         let driver = Driver::get()?;
-        // SAFETY: no pointers.
+        // SAFETY: the call takes no pointer.
         unsafe { driver.cuInit(0) }?;
         Driver::note_in_use();
         Ok(driver)
     }
 
     pub(super) fn note_in_use() {
-        if !IN_USE.load(Relaxed) {
-            IN_USE.store(true, Relaxed);
+        if USED_BY.load(Relaxed) == 0 {
+            USED_BY.store(generation() + 1, Relaxed);
         }
     }
-}
-
-/// Keeps a forked child out of a driver whose locks may belong to threads that are gone.
-pub(crate) fn forget_after_fork() {
-    FORKED.store(IN_USE.load(Relaxed), Relaxed);
 }
 
 /// The CUDA version of the driver, as 1000 × major + 10 × minor.

@@ -2,27 +2,35 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
+use gpudio_host::{PciAddress, PciDevice};
+
+use super::abi::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+use super::abi::device_attribute::{DMA_BUF_SUPPORTED, GPU_DIRECT_RDMA_WRITES_ORDERING};
 use super::driver::{Driver, Error};
 use super::{Allocation, Context, DeviceBuffer, Event, PinnedBuffer, Stream};
-use crate::kernel::PciAddress;
-use crate::process::Process;
-
-const DMA_BUF_SUPPORTED: i32 = 124;
-const RDMA_WRITES_ORDERING: i32 = 118;
-const ORDERED_FOR_OWNER: i32 = 100;
 
 /// A CUDA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gpu {
     ordinal: i32,
     pci_address: Option<PciAddress>,
+    exports_memory: bool,
 }
 
+/// The string that a driver's call writes into a buffer.
 fn text(fill: impl FnOnce(*mut c_char, c_int) -> Result<(), Error>) -> Result<String, Error> {
     let mut bytes = [0u8; 256];
     fill(bytes.as_mut_ptr().cast(), bytes.len() as c_int - 1)?;
     let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
     Ok(text.to_string_lossy().into_owned())
+}
+
+/// The value of a device's `CUdevice_attribute`.
+pub(super) fn attribute(device: c_int, attribute: c_int) -> Result<c_int, Error> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { Driver::get()?.cuDeviceGetAttribute(&mut value, attribute, device) }?;
+    Ok(value)
 }
 
 impl Gpu {
@@ -42,7 +50,9 @@ impl Gpu {
         unsafe { driver.cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1)) }?;
         // SAFETY: the buffer has the stated length.
         let bus_id = text(|id, len| unsafe { driver.cuDeviceGetPCIBusId(id, len, device) });
+        let exports = attribute(device, DMA_BUF_SUPPORTED);
         Ok(Gpu {
+            exports_memory: exports.is_ok_and(|yes| yes != 0),
             ordinal: device,
             pci_address: bus_id.ok().and_then(|id| id.parse().ok()),
         })
@@ -54,7 +64,7 @@ impl Gpu {
         Ok(context.map(|context| context.gpu.clone()))
     }
 
-    /// Its UUID.
+    /// The GPU's UUID.
     pub fn uuid(&self) -> Result<[u8; 16], Error> {
         let mut uuid = [0; 16];
         // SAFETY: the pointer is to a local of the right size.
@@ -62,52 +72,37 @@ impl Gpu {
         Ok(uuid)
     }
 
-    /// The size of its largest PCI BAR, through which peers reach its memory, if sysfs says.
+    /// The size of the GPU's largest PCI BAR, through which peers reach its memory, if sysfs says.
     pub fn bar_size(&self) -> Option<u64> {
-        gpudio_host::PciDevice::at(self.pci_address?).largest_bar()
+        PciDevice::at(self.pci_address?).largest_bar()
     }
 
-    /// Its CUDA ordinal.
+    /// The GPU's CUDA ordinal.
     pub fn ordinal(&self) -> usize {
         self.ordinal as usize
     }
 
-    /// Its place on the PCI bus, if it has one.
+    /// The GPU's place on the PCI bus, if it has one.
     pub fn pci_address(&self) -> Option<PciAddress> {
         self.pci_address
     }
 
-    /// Its product name.
+    /// The GPU's product name.
     pub fn name(&self) -> Result<String, Error> {
         let driver = Driver::get()?;
         // SAFETY: the buffer has the stated length.
         text(|name, len| unsafe { driver.cuDeviceGetName(name, len, self.ordinal) })
     }
 
-    /// Its memory in bytes.
-    pub fn total_memory(&self) -> Result<u64, Error> {
-        let mut bytes = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { Driver::get()?.cuDeviceTotalMem_v2(&mut bytes, self.ordinal) }?;
-        Ok(bytes as u64)
-    }
-
-    /// The value of a `CUdevice_attribute`.
-    pub fn attribute(&self, attribute: i32) -> Result<i32, Error> {
-        let mut value = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { Driver::get()?.cuDeviceGetAttribute(&mut value, attribute, self.ordinal) }?;
-        Ok(value)
-    }
-
     /// Whether the driver says that it can export memory as a dma-buf.
     pub fn exports_memory(&self) -> bool {
-        self.attribute(DMA_BUF_SUPPORTED).is_ok_and(|yes| yes != 0)
+        self.exports_memory
     }
 
     /// Whether a peer's writes need a flush before kernels see them.
     pub(super) fn needs_flush(&self) -> bool {
-        !(self.attribute(RDMA_WRITES_ORDERING)).is_ok_and(|order| order >= ORDERED_FOR_OWNER)
+        let ordering = attribute(self.ordinal, GPU_DIRECT_RDMA_WRITES_ORDERING);
+        !ordering.is_ok_and(|ordering| ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)
     }
 
     /// Makes what a disk wrote peer to peer visible on the GPU, where that needs a flush.
@@ -123,11 +118,6 @@ impl Gpu {
     /// Allocates device memory through the virtual memory API.
     pub fn alloc_virtual(&self, len: usize) -> Result<DeviceBuffer, Error> {
         DeviceBuffer::virtual_range(self.context()?, len)
-    }
-
-    /// Allocates managed memory.
-    pub fn alloc_managed(&self, len: usize) -> Result<DeviceBuffer, Error> {
-        DeviceBuffer::managed(self.context()?, len)
     }
 
     /// Allocates zeroed, pinned host memory.
@@ -146,6 +136,6 @@ impl Gpu {
     }
 
     fn context(&self) -> Result<&'static Context, Error> {
-        Process::get().contexts.primary(self.ordinal)
+        Context::primary(self.ordinal)
     }
 }

@@ -1,17 +1,21 @@
-//! The CUDA driver, loaded at run time: GPUs, their memory and streams.
+//! The CUDA driver, loaded at run time: GPUs, their memory and their streams.
 //!
 //! The engine works on any CUDA allocation. These types are for programs that have no other way
 //! to make one. Every call leaves the thread's current context as it found it.
 
+mod abi;
 mod buffer;
 mod context;
-mod conveyor;
-mod courier;
+mod contexts;
+mod copy_combiner;
+mod copy_kernel;
+mod copy_queue;
 mod driver;
 mod gpu;
 mod health;
+mod memcpy;
+mod pinned_map;
 mod pointer;
-mod shared_copies;
 mod stream;
 
 pub use buffer::{DeviceBuffer, PinnedBuffer};
@@ -19,11 +23,12 @@ pub use driver::{Error, driver_version, initialise};
 pub use gpu::Gpu;
 pub use stream::{Event, RawStream, Stream};
 
-pub(crate) use context::{Channel, Context, Contexts, Entered};
-pub(crate) use conveyor::{Conveyor, Receipt};
-pub(crate) use courier::{Courier, Ticket};
-pub(crate) use driver::{
-    CAPTURE_UNSUPPORTED, NOT_SUPPORTED, OPERATING_SYSTEM, OUT_OF_MEMORY, forget_after_fork,
-};
-pub(crate) use pointer::{Allocation, Mapping, mappings};
-pub(crate) use stream::Copy;
+pub(crate) use abi::status;
+pub(crate) use context::{Context, ContextGuard};
+pub(crate) use contexts::ContextSweep;
+pub(crate) use copy_kernel::{CopyKernel, PostedCopy};
+pub(crate) use copy_queue::QueuedCopies;
+pub(crate) use memcpy::Memcpy;
+pub(crate) use pinned_map::PinnedMap;
+pub(crate) use pointer::{Allocation, MemoryIdentity, identities};
+pub(crate) use stream::BorrowedStream;

@@ -1,92 +1,88 @@
-//! Streams, events, and the copies that run on them.
+//! Streams and events, and the one place where copies are handed to the driver.
 
-use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::driver::{CopyAttributes, Error, Handle, NOT_READY, NOT_SUPPORTED};
-use super::{Context, Entered};
-use crate::Direction;
+use super::abi::{self, CUmemcpyAttributes, Handle, status};
+use super::driver::{Driver, Error};
+use super::memcpy::Kind;
+use super::{Context, ContextGuard, Memcpy};
+use crate::sys::sync::{SPIN, poll_forever};
 
-const NON_BLOCKING: u32 = 1;
-const DISABLE_TIMING: u32 = 2;
-const IN_STREAM_ORDER: i32 = 1;
-
-/// A `CUstream` or `cudaStream_t` that someone else owns.
+/// A `CUstream` or `cudaStream_t` that someone else owns. The default is the legacy default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RawStream(pub usize);
 
 impl RawStream {
-    /// The legacy default stream.
-    pub const NULL: RawStream = RawStream(0);
-
     /// Whether it is the legacy or the per-thread default stream.
     pub(crate) fn is_default(self) -> bool {
         self.0 <= 2
     }
+}
 
-    pub(super) fn handle(self) -> Handle {
-        self.0
-    }
+/// A stream that is known to live for `'a`.
+#[derive(Clone, Copy)]
+pub(crate) struct BorrowedStream<'a>(Handle, PhantomData<&'a ()>);
+
+impl BorrowedStream<'_> {
+    pub(super) const DEFAULT: Self = BorrowedStream(0, PhantomData);
 
     /// # Safety
     ///
-    /// The stream must be live.
-    pub(crate) unsafe fn is_capturing(self, entered: &Entered) -> Result<bool, Error> {
+    /// The stream must be a default one, or stay alive while the result is used.
+    pub(crate) unsafe fn new(stream: RawStream) -> Self {
+        BorrowedStream(stream.0, PhantomData)
+    }
+
+    pub(crate) fn raw(self) -> RawStream {
+        RawStream(self.0)
+    }
+
+    /// The context that runs the stream. The default streams belong to the thread's context.
+    pub(crate) fn context(self) -> Result<&'static Context, Error> {
+        let mut handle = 0;
+        // SAFETY: the stream is live, and the pointer is to a local.
+        unsafe { Driver::get()?.cuStreamGetCtx(self.0, &mut handle) }?;
+        Context::of(handle)
+    }
+
+    pub(crate) fn is_capturing(self, guard: &ContextGuard) -> Result<bool, Error> {
         let mut status = 0;
-        // SAFETY: the caller vouches for the stream; the pointer is to a local.
-        unsafe { (entered.context.driver).cuStreamIsCapturing(self.0, &mut status) }?;
+        // SAFETY: the stream is live, and the pointer is to a local.
+        unsafe { guard.driver().cuStreamIsCapturing(self.0, &mut status) }?;
         Ok(status != 0)
     }
 
-    /// Runs `function` on a thread of the driver's once the stream gets there.
-    ///
-    /// # Safety
-    ///
-    /// The stream must be live, and `argument` fit for `function`, which must not call CUDA.
-    pub(crate) unsafe fn call(
+    pub(super) fn is_idle(self, guard: &ContextGuard) -> Result<bool, Error> {
+        // SAFETY: the stream is live.
+        is_ready(unsafe { guard.driver().cuStreamQuery(self.0) })
+    }
+
+    /// Has a thread of the driver's call `function` once the stream gets there. The function must
+    /// not call CUDA.
+    pub(crate) fn launch_host_function(
         self,
-        entered: &Entered,
-        function: extern "C" fn(*mut c_void),
-        argument: *mut c_void,
+        guard: &ContextGuard,
+        function: extern "C" fn(usize),
+        argument: usize,
     ) -> Result<(), Error> {
-        // SAFETY: the caller vouches for all three.
-        unsafe { (entered.context.driver).cuLaunchHostFunc(self.0, function, argument) }
+        // SAFETY: the stream is live, and the function is safe for any argument.
+        unsafe { guard.driver().cuLaunchHostFunc(self.0, function, argument) }
     }
 
-    /// Makes later work wait for an event of any context.
-    ///
-    /// # Safety
-    ///
-    /// The stream must be live.
-    pub(crate) unsafe fn wait_for(self, entered: &Entered, event: &Event) -> Result<(), Error> {
-        // SAFETY: the caller vouches for the stream, and the event is live.
-        unsafe { (entered.context.driver).cuStreamWaitEvent(self.0, event.handle, 0) }
+    /// Makes the stream's later work wait for an event of any context.
+    pub(crate) fn wait_for(self, guard: &ContextGuard, event: &Event) -> Result<(), Error> {
+        // SAFETY: the stream and the event are live.
+        unsafe { guard.driver().cuStreamWaitEvent(self.0, event.handle, 0) }
     }
 
-    /// # Safety
-    ///
-    /// The stream must be live.
-    pub(crate) unsafe fn drain(self, entered: &Entered) -> Result<(), Error> {
-        // SAFETY: the caller vouches for the stream.
-        unsafe { entered.context.driver.cuStreamSynchronize(self.0) }
+    pub(crate) fn synchronize(self, guard: &ContextGuard) -> Result<(), Error> {
+        // SAFETY: the stream is live.
+        unsafe { guard.driver().cuStreamSynchronize(self.0) }
     }
-}
-
-impl From<*mut c_void> for RawStream {
-    fn from(stream: *mut c_void) -> Self {
-        RawStream(stream as usize)
-    }
-}
-
-/// One copy between host and device memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Copy {
-    pub host: u64,
-    pub device: u64,
-    pub len: usize,
 }
 
 /// A CUDA stream that does not wait for the default stream.
@@ -96,13 +92,19 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(entered: &Entered, priority: i32) -> Result<Stream, Error> {
-        let (context, mut handle) = (entered.context, 0);
+    pub(crate) fn new(guard: &ContextGuard, priority: i32) -> Result<Stream, Error> {
+        let (context, flags, mut handle) = (guard.context, abi::CU_STREAM_NON_BLOCKING, 0);
         // SAFETY: the pointer is to a local.
-        unsafe {
-            (context.driver).cuStreamCreateWithPriority(&mut handle, NON_BLOCKING, priority)
-        }?;
+        unsafe { (context.driver).cuStreamCreateWithPriority(&mut handle, flags, priority) }?;
         Ok(Stream { context, handle })
+    }
+
+    /// A stream for our own copies. Some run as kernels, which must not queue behind the program's.
+    pub(super) fn urgent(guard: &ContextGuard) -> Result<Stream, Error> {
+        let (driver, mut highest) = (guard.driver(), 0);
+        // SAFETY: the pointers are to a temporary and a local.
+        unsafe { driver.cuCtxGetStreamPriorityRange(&mut 0, &mut highest) }?;
+        Stream::new(guard, highest)
     }
 
     /// The handle, for [`Engine::enqueue`](crate::Engine::enqueue) and other CUDA code.
@@ -110,9 +112,13 @@ impl Stream {
         RawStream(self.handle)
     }
 
-    /// Waits for all its work.
+    pub(crate) fn borrow(&self) -> BorrowedStream<'_> {
+        BorrowedStream(self.handle, PhantomData)
+    }
+
+    /// Waits for all of the stream's work.
     pub fn synchronize(&self) -> Result<(), Error> {
-        self.drain(&self.context.enter()?)
+        self.borrow().synchronize(&self.context.enter()?)
     }
 
     /// Queues a copy from host to device memory.
@@ -121,13 +127,9 @@ impl Stream {
     ///
     /// Both ranges must be valid, and left alone until the stream has run the copy.
     pub unsafe fn copy_to_device(&self, to: u64, from: *const u8, len: usize) -> Result<(), Error> {
-        let copy = Copy {
-            host: from as u64,
-            device: to,
-            len,
-        };
+        let copy = Memcpy::new(Kind::ToDevice, to, from as u64, len as u64);
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.copy(&self.context.enter()?, Direction::Read, &[copy]) }
+        unsafe { self.enqueue(&self.context.enter()?, &[copy]) }
     }
 
     /// Queues a copy from device to host memory.
@@ -136,128 +138,74 @@ impl Stream {
     ///
     /// As for [`copy_to_device`](Self::copy_to_device).
     pub unsafe fn copy_from_device(&self, to: *mut u8, from: u64, len: usize) -> Result<(), Error> {
-        let copy = Copy {
-            host: to as u64,
-            device: from,
-            len,
-        };
+        let copy = Memcpy::new(Kind::ToHost, to as u64, from, len as u64);
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.copy(&self.context.enter()?, Direction::Write, &[copy]) }
+        unsafe { self.enqueue(&self.context.enter()?, &[copy]) }
     }
 
-    pub(crate) fn drain(&self, entered: &Entered) -> Result<(), Error> {
-        // SAFETY: the stream is live.
-        unsafe { self.raw().drain(entered) }
+    /// Waits for all of the stream's work: it spins for `spin`, and then naps.
+    pub(super) fn wait(&self, guard: &ContextGuard, spin: Duration) -> Result<(), Error> {
+        poll(spin, || self.borrow().is_idle(guard))
     }
 
-    /// Spins for `spin`, then naps.
-    pub(super) fn wait(&self, entered: &Entered, spin: Duration) -> Result<(), Error> {
-        // SAFETY: the stream is live.
-        let query = || unsafe { entered.context.driver.cuStreamQuery(self.handle) };
-        poll(spin, || is_ready(query()))
-    }
-
-    /// Queues copies, to the device for a read and from it for a write, in as few calls as it can.
+    /// Queues copies in as few calls as it can. Even after an error, some may be queued.
     ///
     /// # Safety
     ///
-    /// As for [`copy_to_device`](Self::copy_to_device). Even after an error, some may be queued.
-    pub(crate) unsafe fn copy(
+    /// The copies' spans must stay borrowed until the stream has run them.
+    pub(super) unsafe fn enqueue(
         &self,
-        entered: &Entered,
-        direction: Direction,
-        copies: &[Copy],
+        guard: &ContextGuard,
+        copies: &[Memcpy<'_>],
     ) -> Result<(), Error> {
-        let driver = entered.context.driver;
-        let (mut to, mut from) = (SmallVec::<[u64; 16]>::new(), SmallVec::<[u64; 16]>::new());
-        let mut lens = SmallVec::<[usize; 16]>::new();
-        for copy in copies.iter().filter(|copy| copy.len != 0) {
-            let (destination, source) = match direction {
-                Direction::Read => (copy.device, copy.host),
-                Direction::Write => (copy.host, copy.device),
-            };
-            to.push(destination);
-            from.push(source);
-            lens.push(copy.len);
-        }
-        if lens.len() > 1 && entered.context.copies_in_batches.load(Relaxed) {
-            let attributes = CopyAttributes {
-                source_order: IN_STREAM_ORDER,
+        let (driver, stream) = (guard.driver(), self.handle);
+        let copies = copies.iter().filter(|copy| copy.len != 0);
+        let crosses_link = |copy: &Memcpy<'_>| matches!(copy.kind, Kind::ToDevice | Kind::ToHost);
+        let is_allowed = &guard.context.copies_in_batches;
+        let count = copies.clone().count();
+        if count > 1 && copies.clone().all(crosses_link) && is_allowed.load(Relaxed) {
+            let (to, from, lens): (SmallVec<[_; 16]>, SmallVec<[_; 16]>, SmallVec<[_; 16]>) =
+                copies
+                    .clone()
+                    .map(|copy| (copy.to, copy.from, copy.len as usize))
+                    .collect();
+            let (to, from, lens) = (to.as_ptr(), from.as_ptr(), lens.as_ptr());
+            let order = CUmemcpyAttributes {
+                source_order: abi::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
                 ..Default::default()
             };
-            // SAFETY: the arrays have the stated length; the caller vouches for the ranges.
-            let batched = unsafe {
-                let (to, from, count) = (to.as_ptr(), from.as_ptr(), lens.len());
-                driver.cuMemcpyBatchAsync(
-                    to,
-                    from,
-                    lens.as_ptr(),
-                    count,
-                    &attributes,
-                    &0,
-                    1,
-                    &mut 0,
-                    self.handle,
-                )
-            };
-            match batched {
+            // SAFETY: the arrays have the stated length, and the caller vouches for the ranges.
+            match unsafe {
+                driver.cuMemcpyBatchAsync(to, from, lens, count, &order, &0, 1, &mut 0, stream)
+            } {
                 Ok(()) => return Ok(()),
-                Err(error) if error.code() == NOT_SUPPORTED => {
-                    entered.context.copies_in_batches.store(false, Relaxed)
+                Err(error) if error.code() == status::NOT_SUPPORTED => {
+                    is_allowed.store(false, Relaxed);
                 }
                 Err(_) => {}
             }
         }
-        for ((to, from), len) in to.into_iter().zip(from).zip(lens) {
+        for copy in copies {
+            let (to, from, len) = (copy.to, copy.from, copy.len as usize);
             // SAFETY: the caller vouches for the ranges.
             unsafe {
-                match direction {
-                    Direction::Read => driver.cuMemcpyHtoDAsync_v2(to, from, len, self.handle),
-                    Direction::Write => driver.cuMemcpyDtoHAsync_v2(to, from, len, self.handle),
+                match copy.kind {
+                    Kind::ToDevice => driver.cuMemcpyHtoDAsync_v2(to, from, len, stream),
+                    Kind::ToHost => driver.cuMemcpyDtoHAsync_v2(to, from, len, stream),
+                    Kind::OnDevice => driver.cuMemcpyDtoDAsync_v2(to, from, len, stream),
+                    Kind::Zero => driver.cuMemsetD8Async(to, 0, len, stream),
                 }
             }?;
         }
         Ok(())
     }
-
-    /// # Safety
-    ///
-    /// As for [`copy_to_device`](Self::copy_to_device).
-    pub(crate) unsafe fn copy_on_device(
-        &self,
-        entered: &Entered,
-        to: u64,
-        from: u64,
-        len: u64,
-    ) -> Result<(), Error> {
-        // SAFETY: the caller vouches for the ranges.
-        unsafe {
-            (entered.context.driver).cuMemcpyDtoDAsync_v2(to, from, len as usize, self.handle)
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`copy_to_device`](Self::copy_to_device).
-    pub(crate) unsafe fn fill(
-        &self,
-        entered: &Entered,
-        address: u64,
-        value: u8,
-        len: u64,
-    ) -> Result<(), Error> {
-        // SAFETY: the caller vouches for the range.
-        unsafe {
-            (entered.context.driver).cuMemsetD8Async(address, value, len as usize, self.handle)
-        }
-    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Ok(entered) = self.context.enter() {
+        if let Ok(guard) = self.context.enter() {
             // SAFETY: the stream is ours, and the driver lets its work finish.
-            let _ = unsafe { entered.context.driver.cuStreamDestroy_v2(self.handle) };
+            let _ = unsafe { guard.driver().cuStreamDestroy_v2(self.handle) };
         }
     }
 }
@@ -269,33 +217,35 @@ pub struct Event {
 }
 
 impl Event {
-    pub(crate) fn new(entered: &Entered) -> Result<Event, Error> {
-        let (context, mut handle) = (entered.context, 0);
+    pub(crate) fn new(guard: &ContextGuard) -> Result<Event, Error> {
+        let (context, flags, mut handle) = (guard.context, abi::CU_EVENT_DISABLE_TIMING, 0);
         // SAFETY: the pointer is to a local.
-        unsafe { context.driver.cuEventCreate(&mut handle, DISABLE_TIMING) }?;
+        unsafe { context.driver.cuEventCreate(&mut handle, flags) }?;
         Ok(Event { context, handle })
     }
 
-    pub(crate) fn mark(&self, entered: &Entered, stream: &Stream) -> Result<(), Error> {
-        // SAFETY: both are live.
-        unsafe { (entered.context.driver).cuEventRecord(self.handle, stream.handle) }
-    }
-
-    /// Marks the work queued so far on a stream of the GPU's primary context.
+    /// Marks the work that has been queued so far on a stream of the GPU's primary context.
     ///
     /// # Safety
     ///
     /// `stream` must be a live stream or a default one.
     pub unsafe fn record(&self, stream: RawStream) -> Result<(), Error> {
-        let entered = self.context.enter()?;
-        // SAFETY: the event is live, and the caller vouches for the stream.
-        unsafe { entered.context.driver.cuEventRecord(self.handle, stream.0) }
+        // SAFETY: the caller vouches for the stream.
+        let stream = unsafe { BorrowedStream::new(stream) };
+        self.mark(&self.context.enter()?, stream)
+    }
+
+    /// Marks the work that has been queued so far on a stream of the event's context.
+    pub(crate) fn mark(&self, guard: &ContextGuard, stream: BorrowedStream) -> Result<(), Error> {
+        // SAFETY: the event and the stream are live.
+        unsafe { guard.driver().cuEventRecord(self.handle, stream.0) }
     }
 
     /// Marks all the work that the context has been given so far. Needs CUDA 12.5.
-    pub(crate) fn mark_context(&self, entered: &Entered) -> Result<(), Error> {
-        // SAFETY: both are live.
-        unsafe { (entered.context.driver).cuCtxRecordEvent(entered.context.handle, self.handle) }
+    pub(crate) fn mark_context(&self, guard: &ContextGuard) -> Result<(), Error> {
+        let Context { driver, handle, .. } = guard.context;
+        // SAFETY: the event and its context are live.
+        unsafe { driver.cuCtxRecordEvent(*handle, self.handle) }
     }
 
     /// Whether the marked work has finished.
@@ -305,41 +255,40 @@ impl Event {
 
     /// Waits for the marked work.
     pub fn synchronize(&self) -> Result<(), Error> {
-        self.wait(&self.context.enter()?, crate::sync::SPIN)
+        self.wait(&self.context.enter()?, SPIN)
     }
 
-    pub(super) fn is_reached(&self, entered: &Entered) -> Result<bool, Error> {
+    pub(super) fn is_reached(&self, guard: &ContextGuard) -> Result<bool, Error> {
         // SAFETY: the event is live.
-        is_ready(unsafe { entered.context.driver.cuEventQuery(self.handle) })
+        is_ready(unsafe { guard.driver().cuEventQuery(self.handle) })
     }
 
-    /// Spins for `spin`, then naps.
-    pub(crate) fn wait(&self, entered: &Entered, spin: Duration) -> Result<(), Error> {
-        poll(spin, || self.is_reached(entered))
+    /// Waits for the marked work: it spins for `spin`, and then naps.
+    pub(crate) fn wait(&self, guard: &ContextGuard, spin: Duration) -> Result<(), Error> {
+        poll(spin, || self.is_reached(guard))
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Ok(entered) = self.context.enter() {
+        if let Ok(guard) = self.context.enter() {
             // SAFETY: the event is ours.
-            let _ = unsafe { entered.context.driver.cuEventDestroy_v2(self.handle) };
+            let _ = unsafe { guard.driver().cuEventDestroy_v2(self.handle) };
         }
     }
 }
 
 fn is_ready(answer: Result<(), Error>) -> Result<bool, Error> {
     match answer {
-        Err(error) if error.code() == NOT_READY => Ok(false),
+        Err(error) if error.code() == status::NOT_READY => Ok(false),
         other => other.map(|()| true),
     }
 }
 
-/// The driver's own waits would spin throughout.
+/// Stands in for the driver's own waits, which would spin throughout.
 fn poll(spin: Duration, is_done: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
-    let start = Instant::now();
-    while !is_done()? {
-        crate::sync::back_off(start, spin);
-    }
-    Ok(())
+    poll_forever(spin, || match is_done() {
+        Ok(false) => None,
+        answer => Some(answer.map(drop)),
+    })
 }

@@ -1,17 +1,25 @@
-//! Host I/O on the caller's descriptor at any alignment, whether or not it has `O_DIRECT`.
+//! Host I/O on the program's descriptor at any alignment, whether or not it has `O_DIRECT`.
 
 use std::io::{ErrorKind, Result};
-use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
 
-use super::gate::Pass;
-use super::{FileFacts, Filesystem};
-use crate::process::Process;
-use crate::sync::Cooldown;
-use crate::sys::{self, io::Span, map::FileWindow, page_size};
+use gpudio_host::Filesystem;
+use rustix::fs::{OFlags, Stat};
+use smallvec::SmallVec;
 
-/// The smallest page that Linux has, and no block of a read is smaller.
-pub(crate) const MIN_BLOCK: u64 = 4096;
+use super::write_mode::{self, WriteModeGuard};
+use crate::plan::Tuning;
+use crate::sys::map::WritableRange;
+use crate::sys::private_table::{self, PrivateFd};
+use crate::sys::ring::Ring;
+use crate::sys::{self, page_size};
+use crate::types::{Direction, FileId, FileSpan};
+
+/// The smallest page that Linux has. No read is laid out in smaller blocks.
+const MIN_BLOCK: u64 = 4096;
+/// A larger `st_blksize` is a network file system's transfer size, and not an alignment.
+const MAX_BLOCK: u64 = 64 << 10;
 
 /// Whether host I/O passes through the page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,159 +28,148 @@ pub(crate) enum Access {
     Uncached,
 }
 
-/// Names a file, whichever descriptor it is reached by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct FileId {
-    pub(super) device: u64,
-    pub(super) inode: u64,
+pub(crate) struct Descriptor {
+    /// An owned descriptor, or one that the program has lent.
+    fd: Box<dyn AsFd + Send + Sync>,
+    pub id: FileId,
+    flags: OFlags,
+    pub(super) filesystem: Filesystem,
+    /// What the offsets and lengths of `O_DIRECT` writes must be multiples of. It is at least a
+    /// page, so that direct and buffered writes never share one.
+    pub write_block: u64,
+    /// The same for reads, which may take less than a large page.
+    read_block: u64,
+    /// A second descriptor for an `O_DIRECT` file, which goes through the page cache.
+    buffered_fd: PrivateFd,
+    /// Whether the kernel has refused to say which pages it has cached.
+    pub(super) hides_residency: AtomicBool,
+    /// Whether `mincore` has been seen to tell this process the truth.
+    pub(super) trusts_mincore: AtomicBool,
 }
 
-impl FileId {
-    pub(super) fn of(stat: &libc::stat) -> FileId {
-        FileId {
-            device: stat.st_dev,
-            inode: stat.st_ino,
-        }
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 
-pub(crate) struct Descriptor {
-    pub fd: RawFd,
-    pub id: FileId,
-    flags: i32,
-    pub(super) filesystem: Filesystem,
-    /// What `O_DIRECT` offsets, lengths and addresses must be multiples of. At least a page, so
-    /// that direct and buffered writes never share one.
-    pub block: u64,
-    /// The same for reads, which may take less than a large page.
-    pub read_block: u64,
-    /// The process generation, then the twin. No twin is descriptor 0, which stands for none.
-    twin: AtomicU64,
-    twin_refused: Cooldown,
-    /// Set once the kernel has refused to say which pages it has cached.
-    pub(super) residency_hidden: AtomicBool,
-    /// Set once `mincore` has been seen to tell this caller the truth.
-    pub(super) mincore_is_true: AtomicBool,
-}
-
 impl Descriptor {
-    /// `disk_block` is the block of the file system, where it has one that `O_DIRECT` accepts.
+    /// `disk_block` is the file system's block size, where `O_DIRECT` accepts that.
     pub(super) fn new(
-        fd: RawFd,
-        flags: i32,
-        stat: &libc::stat,
-        facts: &FileFacts,
+        fd: Box<dyn AsFd + Send + Sync>,
+        flags: OFlags,
+        stat: &Stat,
+        filesystem: Filesystem,
         disk_block: Option<u64>,
     ) -> Descriptor {
-        // Network file systems report their transfer size here, not an alignment.
         let block = u64::try_from(stat.st_blksize).ok();
-        let block = block.filter(|block| block.is_power_of_two() && *block <= 64 << 10);
+        let block = block.filter(|block| block.is_power_of_two() && *block <= MAX_BLOCK);
         let block = block.unwrap_or(0).max(page_size());
         let disk_block = disk_block.filter(|_| block == page_size());
         Descriptor {
             fd,
-            id: FileId::of(stat),
+            id: sys::io::file_id(stat),
             flags,
-            filesystem: facts.filesystem,
-            block,
+            filesystem,
+            write_block: block,
             read_block: disk_block.unwrap_or(block).clamp(MIN_BLOCK, block),
-            twin: AtomicU64::new(0),
-            twin_refused: Cooldown::new(),
-            residency_hidden: AtomicBool::new(false),
-            mincore_is_true: AtomicBool::new(false),
+            buffered_fd: PrivateFd::default(),
+            hides_residency: AtomicBool::new(false),
+            trusts_mincore: AtomicBool::new(false),
         }
     }
 
-    /// How the caller's own descriptor does I/O.
+    /// How the program's own descriptor does I/O.
     pub(crate) fn access(&self) -> Access {
-        match self.flags & libc::O_DIRECT {
-            0 => Access::Cached,
-            _ => Access::Uncached,
+        if self.flags.contains(OFlags::DIRECT) {
+            Access::Uncached
+        } else {
+            Access::Cached
         }
-    }
-
-    /// Whether a read that does not wait is worth a try.
-    pub(crate) fn can_read_without_waiting(&self) -> bool {
-        self.filesystem.is_local()
-            && !matches!(self.filesystem, Filesystem::Tmpfs | Filesystem::Overlayfs)
-    }
-
-    /// Waits until this process writes the file in no other way.
-    pub(crate) fn enter_gate(&self, access: Access) -> Pass<'static> {
-        Process::get().write_gates.enter(self.id, access)
-    }
-
-    fn opened_twin(&self) -> Option<RawFd> {
-        unpack_twin(self.twin.load(Ordering::Acquire))
-    }
-
-    /// The buffered descriptor in the private table, opened on first use.
-    pub(crate) fn twin(&self) -> Option<RawFd> {
-        let before = self.twin.load(Ordering::Acquire);
-        if unpack_twin(before).is_none() && self.twin_refused.is_over() {
-            let table = &Process::get().private_table;
-            let kept = libc::O_ACCMODE | libc::O_SYNC | libc::O_DSYNC | libc::O_NOATIME;
-            if let Ok(twin) = table.reopen(self.fd, self.flags & kept) {
-                let packed = u64::from(Process::generation()) << 32 | twin as u64;
-                let order = (Ordering::AcqRel, Ordering::Acquire);
-                if (self.twin.compare_exchange(before, packed, order.0, order.1)).is_err() {
-                    table.close(twin);
-                }
-            } else {
-                self.twin_refused.start();
-            }
-        }
-        self.opened_twin()
     }
 
     /// How to read a range that is known to be cached, or not known to be.
     pub(crate) fn access_for_reading(&self, cached: bool) -> Access {
         match self.access() {
-            Access::Uncached if cached && self.twin().is_some() => Access::Cached,
+            Access::Uncached if cached && self.open_buffered() => Access::Cached,
             own => own,
         }
     }
 
-    /// Reads until the span is full or the file ends. `access` comes from
-    /// [`access_for_reading`](Self::access_for_reading); if it is uncached, the span is aligned.
-    ///
-    /// # Safety
-    ///
-    /// The span's memory must be ours to overwrite.
-    pub(crate) unsafe fn read(&self, access: Access, span: Span) -> Result<usize> {
-        // SAFETY: the caller vouches for the memory, and the call has ended when we return.
-        let read = move |fd| unsafe { sys::io::read(fd, span) };
-        if access == self.access() {
-            return read(self.fd);
+    /// The unit in which host I/O on this file is cut, and laid out in memory.
+    pub(crate) fn block(&self, direction: Direction, access: Access) -> u64 {
+        match (direction, access) {
+            (Direction::Write, _) => self.write_block,
+            (Direction::Read, Access::Uncached) => self.read_block,
+            (Direction::Read, Access::Cached) => MIN_BLOCK,
         }
-        let twin = self.twin().ok_or(ErrorKind::NotFound)?;
-        Process::get().private_table.run(move || read(twin))
+    }
+
+    /// Whether a read that does not wait is worth a try.
+    pub(super) fn can_read_without_waiting(&self) -> bool {
+        self.filesystem.is_local()
+            && !matches!(self.filesystem, Filesystem::Tmpfs | Filesystem::Overlayfs)
+    }
+
+    /// Waits until this process writes the file in no other way than by `access`.
+    pub(crate) fn lock_write_mode(&self, access: Access) -> WriteModeGuard<'static> {
+        write_mode::LOCKS
+            .get()
+            .lock(self.id, access == Access::Uncached)
+    }
+
+    /// Opens the buffered descriptor, unless that has been done. Returns whether it is open.
+    fn open_buffered(&self) -> bool {
+        let kept = OFlags::ACCMODE | OFlags::SYNC | OFlags::NOATIME;
+        self.buffered_fd.open(self.as_fd(), self.flags & kept)
+    }
+
+    /// Runs `call` with a descriptor that does I/O by `access`.
+    pub(super) fn with_fd<T: Send>(
+        &self,
+        access: Access,
+        call: impl FnOnce(BorrowedFd<'_>) -> Result<T> + Send,
+    ) -> Result<T> {
+        if access == self.access() {
+            return call(self.as_fd());
+        }
+        if !self.open_buffered() {
+            return Err(ErrorKind::NotFound.into());
+        }
+        private_table::run(|table| call(self.buffered_fd.get(table)?))
+    }
+
+    /// Reads until the span is full or the file ends. `access` comes from
+    /// [`access_for_reading`](Self::access_for_reading). If it is uncached, the span is aligned.
+    pub(crate) fn read(&self, access: Access, span: FileSpan<'_>) -> Result<u64> {
+        self.with_fd(access, |fd| sys::io::read(fd, span))
     }
 
     /// Writes all of a span, in order. With `O_DIRECT`, whole blocks in aligned memory bypass the
-    /// cache.
-    pub(crate) fn write(&self, span: Span) -> Result<()> {
+    /// page cache.
+    pub(super) fn write(&self, span: FileSpan<'_>) -> Result<()> {
         if self.access() == Access::Cached {
             return self.write_as_opened(span);
         }
-        let head = (span.offset.wrapping_neg() % self.block) as usize;
-        let body = span.len.saturating_sub(head) & !(self.block as usize - 1);
-        if body == 0 || (span.address + head as u64) % page_size() != 0 {
+        let to_next_block = span.offset.wrapping_neg() % self.write_block;
+        let (head, rest) = span.split_at(to_next_block.min(span.len()));
+        let (body, tail) = rest.split_at(rest.len() - rest.len() % self.write_block);
+        if body.len() == 0 || body.memory.address() % page_size() != 0 {
             return self.write_unaligned(span);
         }
-        self.write_unaligned(span.first(head))?;
-        self.write_as_opened(span.after(head).first(body))?;
-        self.write_unaligned(span.after(head + body))
+        self.write_unaligned(head)?;
+        self.write_as_opened(body)?;
+        self.write_unaligned(tail)
     }
 
-    fn write_as_opened(&self, span: Span) -> Result<()> {
-        let _pass = (span.len > 0).then(|| self.enter_gate(self.access()));
-        sys::io::write(self.fd, span)
+    fn write_as_opened(&self, span: FileSpan<'_>) -> Result<()> {
+        let _mode = (span.len() > 0).then(|| self.lock_write_mode(self.access()));
+        sys::io::write(self.as_fd(), span)
     }
 
-    /// Writes what `O_DIRECT` may refuse.
-    fn write_unaligned(&self, span: Span) -> Result<()> {
-        if span.len == 0 {
+    /// Writes a span that `O_DIRECT` may refuse.
+    fn write_unaligned(&self, span: FileSpan<'_>) -> Result<()> {
+        if span.len() == 0 {
             return Ok(());
         }
         // Most network file systems take any range. Their clients may write cached pages back
@@ -183,47 +180,88 @@ impl Descriptor {
                 done => return done,
             }
         }
-        let pass = self.enter_gate(Access::Cached);
-        if let Some(twin) = self.twin() {
-            let table = &Process::get().private_table;
-            return table.run(move || sys::io::write(twin, span));
+        let mode = self.lock_write_mode(Access::Cached);
+        if self.open_buffered() {
+            return self.with_fd(Access::Cached, |fd| sys::io::write(fd, span));
         }
-        let stored = self.store(span)?;
-        drop(pass);
-        // With no way through the cache, the file system takes the rest or says why not.
-        self.write_as_opened(span.after(stored))
+        let (_, rest) = span.split_at(self.store(span)?);
+        drop(mode);
+        // With no way through the cache left, the file system takes the rest or says why not.
+        self.write_as_opened(rest)
     }
 
     /// Writes through a mapping, which ignores `O_DIRECT`, and returns how many bytes arrived.
-    fn store(&self, span: Span) -> Result<usize> {
-        let (start, end) = (span.offset, span.offset + span.len as u64);
-        let Ok(window) = FileWindow::new(self.fd, start - start % page_size()..end) else {
+    fn store(&self, span: FileSpan<'_>) -> Result<u64> {
+        let (fd, end) = (self.as_fd(), span.end());
+        let Ok(mapped) = WritableRange::new(fd, span.offset..end) else {
             return Ok(0);
         };
-        // Unlike `ftruncate`, this cannot shrink a file that another writer has just extended.
-        // It is needed even in a file that is long enough, to wait for the inode's lock: ext4 zeroes
+        // Even a file that is long enough needs this call, to wait for the inode's lock: ext4 zeroes
         // the page at the old end after it has shown the new size.
-        if sys::io::allocate(self.fd, end - 1, 1).is_err() && sys::io::size(self.fd)? < end {
+        if sys::io::allocate(fd, end - 1, 1).is_err() && sys::io::size(fd)? < end {
             return Ok(0);
         }
-        let stored = window.store(span).unwrap_or(0);
-        if self.flags & libc::O_DSYNC != 0 {
-            sys::io::sync(self.fd)?;
+        let stored = mapped.store(span);
+        if self.flags.intersects(OFlags::SYNC) {
+            rustix::io::retry_on_intr(|| rustix::fs::fsync(fd))?;
         }
         Ok(stored)
     }
 }
 
-/// A twin that a parent opened before it forked does not exist here.
-fn unpack_twin(packed: u64) -> Option<RawFd> {
-    let (generation, twin) = ((packed >> 32) as u32, packed as RawFd);
-    (twin != 0 && generation == Process::generation()).then_some(twin)
+/// One read of a [`read_each`].
+type Read<'a> = (&'a Descriptor, Access, FileSpan<'a>);
+
+/// Runs reads as [`Descriptor::read`] does. Several get a first try together, so that the disk sees
+/// them all before anyone waits for it. `ring` is made on first need.
+pub(crate) fn read_each(
+    reads: &[Read<'_>],
+    tuning: &Tuning,
+    ring: &mut Option<Ring>,
+) -> impl Iterator<Item = Result<u64>> {
+    let mut counts = SmallVec::<[u64; 16]>::from_elem(0, reads.len());
+    if reads.len() > 1 {
+        try_together(reads, &mut counts, tuning, ring);
+    }
+    let tried = reads.iter().zip(counts);
+    tried.map(|(&(descriptor, access, span), count)| {
+        if count == span.len() {
+            return Ok(count);
+        }
+        // A short try starts over, because `O_DIRECT` cannot resume inside a block.
+        descriptor.read(access, span)
+    })
 }
 
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        if let Some(twin) = self.opened_twin() {
-            Process::get().private_table.close(twin);
+/// Tries each read once, and sets its count to the bytes that it got.
+fn try_together(reads: &[Read<'_>], counts: &mut [u64], tuning: &Tuning, ring: &mut Option<Ring>) {
+    let (mut uncached, mut buffered) = (Vec::new(), Vec::new());
+    for (&(descriptor, access, span), count) in reads.iter().zip(counts) {
+        match (access, descriptor.access()) {
+            (Access::Uncached, _) => uncached.push((count, (descriptor.as_fd(), span))),
+            (Access::Cached, Access::Uncached) => buffered.push((count, descriptor, span)),
+            _ if descriptor.can_read_without_waiting() => {
+                *count = sys::io::read_without_waiting(descriptor.as_fd(), span).unwrap_or(0);
+            }
+            _ => {}
+        }
+    }
+    // All reads through buffered descriptors share one trip to the private table's thread.
+    if !buffered.is_empty() {
+        let _ = private_table::run(|table| {
+            for (count, descriptor, span) in buffered {
+                *count = sys::io::read(descriptor.buffered_fd.get(table)?, span).unwrap_or(0);
+            }
+            Ok(())
+        });
+    }
+    let uses_ring = uncached.len() > 1 && tuning.uses_io_uring();
+    if let Some(usable) = uses_ring.then(|| ring.take().or_else(Ring::new)).flatten() {
+        let (places, reads): (Vec<_>, Vec<_>) = uncached.into_iter().unzip();
+        let (got, unless_broken) = usable.read(&reads);
+        *ring = unless_broken;
+        for (count, got) in places.into_iter().zip(got) {
+            *count = got;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use gpudio_host::Filesystem;
 
-use crate::Reason;
+use crate::types::Reason;
 
 /// Why no file of this file system goes peer to peer, if that is known without asking the module.
 pub fn filesystem_obstacle(filesystem: Filesystem) -> Option<Reason> {

@@ -1,35 +1,41 @@
-//! A file as the engine knows it.
+//! A file as the engine knows it, and host I/O on it at any alignment.
 
+mod deny;
 mod descriptor;
 mod filesystem;
-mod gate;
-mod mount;
-mod private_table;
 mod residency;
+mod write_mapping;
+mod write_mode;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 use std::sync::Arc;
 
+use gpudio_host::{DeviceNumber, Filesystem, Mount};
 use once_cell::race::OnceBox;
+use rustix::fs::{FileType, OFlags};
 use serde::Serialize;
 
-use crate::exec::Tuning;
-use crate::peer::Verdicts;
-use crate::process::Process;
-use crate::stats::{Counters, Snapshot, Transfer};
-use crate::{Direction, Engine, Error, Reason, Result, sys};
+use crate::error::{Error, Result};
+use crate::logging::log;
+use crate::peer::{Peer, Verdicts};
+use crate::plan::Tuning;
+use crate::settings::Settings;
+use crate::stats::{self, OwnedCounters, Snapshot, Transfer};
+use crate::sys;
+use crate::types::{Direction, Reason};
 
-pub(crate) use descriptor::{Access, Descriptor, FileId, MIN_BLOCK};
+pub use deny::is_denied;
+pub(crate) use descriptor::{Access, Descriptor, read_each};
 pub use filesystem::filesystem_obstacle;
-pub(crate) use gate::Gates;
-pub use gpudio_host::Filesystem;
-pub(crate) use private_table::PrivateTable;
+pub(crate) use write_mapping::WriteMapping;
+pub(crate) use write_mode::WriteModeGuard;
 
 /// What was learnt about a file when it was registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct FileFacts {
-    /// What holds it.
+    /// The kind of file system that holds the file.
     pub filesystem: Filesystem,
     /// Whether its descriptor may read.
     pub readable: bool,
@@ -45,31 +51,36 @@ pub struct FileFacts {
     pub denied: bool,
 }
 
-/// A regular file or block device, ready for I/O. Clones are cheap, and share their counters.
-#[derive(Clone)]
-pub struct File(pub(crate) Arc<OpenFile>);
-
-/// Aligned, so that the threads which read it are not slowed by those that count its references.
+/// A regular file or block device, with all that its requests need.
+///
+/// It is aligned so that the threads which read it are not slowed by those that count references.
 #[repr(align(64))]
 pub(crate) struct OpenFile {
-    pub engine: Engine,
     pub descriptor: Descriptor,
     pub facts: FileFacts,
     pub tuning: Tuning,
+    /// The module and the registered buffers of the engine that opened the file.
+    pub peer: Arc<Peer>,
     pub verdicts: Verdicts,
-    /// Made on first use, so that idle handles stay small.
-    counters: OnceBox<Counters>,
-    _owned: Option<OwnedFd>,
+    /// The counters are made on first use, so that idle handles stay small.
+    counters: OnceBox<OwnedCounters>,
 }
 
-impl File {
-    pub(crate) fn new(engine: &Engine, fd: RawFd, owned: Option<OwnedFd>) -> Result<File> {
-        let (stat, flags) = (sys::io::stat(fd)?, sys::io::flags(fd)?);
-        let (filesystem, device, disk_block) = match stat.st_mode & libc::S_IFMT {
-            _ if flags & libc::O_PATH != 0 => return Err(Error::errno(libc::EBADF)),
-            libc::S_IFBLK => (Filesystem::Block, stat.st_rdev, None),
-            libc::S_IFREG => {
-                let (magic, block) = sys::io::statfs(fd)
+impl OpenFile {
+    /// `cpus` is the number of CPUs that the process may use.
+    pub(crate) fn new(
+        owner: Box<dyn AsFd + Send + Sync>,
+        settings: &Settings,
+        cpus: usize,
+        peer: Arc<Peer>,
+    ) -> Result<OpenFile> {
+        let fd = owner.as_fd();
+        let (stat, flags) = (sys::io::stat(fd)?, rustix::fs::fcntl_getfl(fd)?);
+        let (filesystem, device, disk_block) = match FileType::from_raw_mode(stat.st_mode) {
+            _ if flags.contains(OFlags::PATH) => return Err(Error::errno(libc::EBADF)),
+            FileType::BlockDevice => (Filesystem::Block, stat.st_rdev, None),
+            FileType::RegularFile => {
+                let (magic, block) = rustix::io::retry_on_intr(|| rustix::fs::fstatfs(fd))
                     .map_or((0, 0), |stat| (stat.f_type as u32, stat.f_bsize as u64));
                 let filesystem = Filesystem::from_magic(magic);
                 let disk_block = filesystem.has_disk_blocks().then_some(block);
@@ -77,139 +88,95 @@ impl File {
             }
             _ => return Err(Error::UnsupportedFile),
         };
-        let settings = engine.settings();
         let denies = settings.deny != Default::default();
-        let path = (denies || !settings.mounts.is_empty())
-            .then(|| std::fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default());
-        let mode = flags & libc::O_ACCMODE;
+        let find_path = || std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+        let needs_path = denies || !settings.mounts.is_empty();
+        let path = needs_path.then(find_path).and_then(std::io::Result::ok);
+        let (path, mode) = (path.unwrap_or_default(), flags & OFlags::ACCMODE);
+        let is_denied = || {
+            let (root, device) = (Path::new("/"), DeviceNumber::from_raw(device));
+            let mounts = Mount::all(root);
+            is_denied(
+                &settings.deny,
+                root,
+                Mount::innermost(&mounts, &path),
+                device,
+            )
+        };
         let facts = FileFacts {
             filesystem,
-            readable: mode == libc::O_RDONLY || mode == libc::O_RDWR,
-            writable: mode == libc::O_WRONLY || mode == libc::O_RDWR,
-            direct: flags & libc::O_DIRECT != 0,
-            synchronous: flags & libc::O_DSYNC != 0,
-            append: flags & libc::O_APPEND != 0,
-            denied: denies
-                && (path.as_ref())
-                    .is_some_and(|path| mount::is_denied(&settings.deny, path, device)),
+            readable: mode == OFlags::RDONLY || mode == OFlags::RDWR,
+            writable: mode == OFlags::WRONLY || mode == OFlags::RDWR,
+            direct: flags.contains(OFlags::DIRECT),
+            synchronous: flags.intersects(OFlags::SYNC),
+            append: flags.contains(OFlags::APPEND),
+            denied: denies && is_denied(),
         };
-        Ok(File(Arc::new(OpenFile {
-            engine: engine.clone(),
-            descriptor: Descriptor::new(fd, flags, &stat, &facts, disk_block),
+        Ok(OpenFile {
+            descriptor: Descriptor::new(owner, flags, &stat, filesystem, disk_block),
             facts,
-            tuning: Tuning::new(engine, path.and_then(|path| settings.tuning_for(&path))),
+            tuning: Tuning::new(settings, cpus, settings.tuning_for(&path)),
+            peer,
             verdicts: Verdicts::default(),
             counters: OnceBox::new(),
-            _owned: owned,
-        })))
+        })
     }
 
-    /// What was learnt when it was registered.
-    pub fn facts(&self) -> FileFacts {
-        self.0.facts
-    }
-
-    /// Its size now. Works for block devices too.
-    pub fn size(&self) -> Result<u64> {
-        Ok(sys::io::size(self.0.descriptor.fd)?)
-    }
-
-    /// Whether a write that ends at `end` may make the file grow. A file on a server always may,
-    /// since asking for its size can cost a flush and the answer be stale.
-    pub fn may_be_shorter_than(&self, end: u64) -> bool {
-        self.0.trusted_size().is_none_or(|size| size < end)
-    }
-
-    /// Bytes per route, and reasons, for the requests on this file.
-    pub fn stats(&self) -> Snapshot {
-        let counters = self.0.counters.get();
-        counters.map_or_else(|| Counters::default().snapshot(), Counters::snapshot)
-    }
-
-    /// Counts a finished request, for the file and the process, and logs what is news.
-    pub(crate) fn record(&self, direction: Direction, result: &Result<Transfer>) {
-        self.record_times(direction, result, 1);
-    }
-
-    /// The same for several requests with one result.
-    pub(crate) fn record_times(&self, direction: Direction, result: &Result<Transfer>, times: u64) {
-        let (counters, fd) = (
-            self.0.counters.get_or_init(Box::default),
-            self.0.descriptor.fd,
-        );
-        match result {
-            // The program asked for this, so it is no failure.
-            Err(Error::Cancelled) => return,
-            Err(error) => tracing::error!("fd {fd}: {direction} failed: {error}"),
-            Ok(transfer) => {
-                for share in transfer.shares() {
-                    let (bytes, route) = (share.bytes, share.route);
-                    for _ in 0..times {
-                        tracing::trace!("fd {fd}: {direction} of {bytes} bytes by {route}");
-                    }
-                    if let Some(reason) = share.reason.filter(|&reason| counters.is_new(reason)) {
-                        tracing::info!(
-                            "fd {fd}: {direction} by {route}: {reason}; fix: {}",
-                            reason.fix()
-                        );
-                    }
-                }
-            }
-        }
-        counters.record(direction, result.as_ref().ok(), times);
-        Process::get()
-            .counters
-            .record(direction, result.as_ref().ok(), times);
-    }
-}
-
-impl OpenFile {
-    /// Whether a request of `len` bytes at `offset` may start.
-    pub(crate) fn permits(&self, direction: Direction, offset: u64, len: u64) -> Result<()> {
-        let writes = direction == Direction::Write;
-        if (writes && !self.facts.writable) || (!writes && !self.facts.readable) {
-            return Err(Error::errno(libc::EBADF));
-        }
-        // Asked each time: a flag that was set since registration would send the bytes elsewhere.
-        if writes && sys::io::flags(self.descriptor.fd)? & libc::O_APPEND != 0 {
-            return Err(Error::AppendOnly);
-        }
-        let end = offset
-            .checked_add(len)
-            .filter(|&end| end <= i64::MAX as u64);
-        let end = end.ok_or(Error::InvalidSize)?;
-        // The kernel would raise SIGXFSZ, and whether that ended the program would depend on the
-        // thread that met the limit.
-        let limited = writes && len > 0 && self.facts.filesystem != Filesystem::Block;
-        if limited && !sys::may_grow_files_to(end) {
-            return Err(Error::errno(libc::EFBIG));
-        }
-        Ok(())
-    }
-
-    /// Its size, where no other machine can have changed it.
+    /// The file's size, where no other machine can have changed it.
     pub(crate) fn trusted_size(&self) -> Option<u64> {
-        (self.facts.filesystem.is_coherent()).then(|| sys::io::size(self.descriptor.fd).ok())?
+        let size = || sys::io::size(self.descriptor.as_fd()).ok();
+        self.facts.filesystem.is_coherent().then(size)?
     }
 
-    /// Why it never goes peer to peer, whatever the GPU.
+    /// Whether a write that ends at `end` may make the file grow.
+    pub(crate) fn may_be_shorter_than(&self, end: u64) -> bool {
+        self.trusted_size().is_none_or(|size| size < end)
+    }
+
+    /// Why the file never goes peer to peer, whatever the GPU.
     pub(crate) fn obstacle(&self) -> Option<Reason> {
         let denied = self.facts.denied.then_some(Reason::Denied);
         denied.or(filesystem_obstacle(self.facts.filesystem))
     }
-}
 
-impl AsFd for File {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: we own the descriptor, or its lender promised to keep it open.
-        unsafe { BorrowedFd::borrow_raw(self.0.descriptor.fd) }
+    pub(crate) fn stats(&self) -> Snapshot {
+        let none = OwnedCounters::default();
+        self.counters.get().unwrap_or(&none).get().snapshot()
     }
-}
 
-impl std::fmt::Debug for File {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut debug = f.debug_struct("File");
-        debug.field("fd", &self.0.descriptor.fd);
-        debug.field("facts", &self.0.facts).finish()
+    /// Counts `times` requests that had this result, for the file and for the process. It logs
+    /// failures, and each reason for a fallback once.
+    pub(crate) fn record(
+        &self,
+        direction: Direction,
+        result: Result<&Transfer, &Error>,
+        times: u64,
+    ) {
+        let counters = self.counters.get_or_init(Box::default).get();
+        let fd = || self.descriptor.as_fd().as_raw_fd();
+        let shares = match result {
+            // The program asked for this, so it is no failure.
+            Err(Error::Cancelled) => return,
+            Err(error) => {
+                log!(Error, "fd {}: {direction} failed: {error}", fd());
+                &[]
+            }
+            Ok(transfer) => transfer.shares(),
+        };
+        for share in shares {
+            let (fd, bytes, route) = (fd(), share.bytes, share.route);
+            for _ in 0..times {
+                log!(Trace, "fd {fd}: {direction} of {bytes} bytes by {route}");
+            }
+            if let Some(reason) = share.reason.filter(|&reason| counters.is_new(reason)) {
+                let fix = reason.fix();
+                log!(
+                    Info,
+                    "fd {fd}: {direction} by {route}: {reason}; fix: {fix}"
+                );
+            }
+        }
+        counters.record(direction, result.ok(), times);
+        stats::record_for_process(direction, result.ok(), times);
     }
 }

@@ -16,19 +16,16 @@
 //! both ways, [`sysfs::enable`] records the result. If it is given [`Verdict::layout`], it fails
 //! when the legs have changed since the query.
 
-#[doc(hidden)]
-#[allow(missing_docs, non_camel_case_types, unreachable_pub, clippy::all)]
-#[rustfmt::skip]
-pub mod abi;
 mod module;
 mod pci_address;
-mod refusal;
 mod request;
 pub mod sysfs;
 mod verdict;
 
 pub use gpudio_host::{DeviceNumber, PciAddress};
-pub use module::{Error, Info, Module, NODE, OpenError, Region};
-pub use refusal::Refusal;
+
+pub use crate::types::Refusal;
+use crate::types::abi;
+pub use module::{Error, Module, NODE, OpenError, Region};
 pub use request::{Completion, Io, MAX_BATCH, MAX_LENGTH, Outcome, Stop};
 pub use verdict::{Device, DeviceKind, PairFlags, Verdict};

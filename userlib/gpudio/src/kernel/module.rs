@@ -12,6 +12,7 @@ use std::time::Duration;
 use rustix::ioctl::{Opcode, Updater, ioctl};
 
 use super::{Completion, Io, MAX_BATCH, Outcome, PciAddress, Refusal, Stop, Verdict, abi, sysfs};
+use crate::types::Reason;
 
 /// The module's device node.
 pub const NODE: &str = "/dev/gpudio";
@@ -27,7 +28,7 @@ type Scratch = MaybeUninit<[u64; abi::GPUDIO_SCRATCH_SIZE as usize / size_of::<u
 #[non_exhaustive]
 pub enum OpenError {
     /// The kernel has no such module.
-    #[error("gpudio.ko is not loaded; run `sudo gpudio load`")]
+    #[error("gpudio.ko is not loaded; {}", Reason::ModuleNotLoaded.fix())]
     NotLoaded,
     /// The module is loaded, but its node is not in this mount namespace.
     #[error("gpudio.ko is loaded, but {NODE} is missing; pass the node into the container")]
@@ -53,20 +54,6 @@ pub enum Error {
     /// The call was wrong, or the kernel is out of memory.
     #[error(transparent)]
     Io(#[from] io::Error),
-}
-
-/// The module's version, and its caps for each user.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Info {
-    /// The version of the ioctls.
-    pub abi_version: u32,
-    /// The most regions that one user may register.
-    pub max_regions: u64,
-    /// The most bytes in all of one user's regions.
-    pub max_registered_bytes: u64,
-    /// The most requests that one user may have in flight or not yet reaped.
-    pub max_requests: u64,
 }
 
 /// An open `/dev/gpudio`. Clones share its regions and its queue of completions.
@@ -108,19 +95,14 @@ impl Module {
     }
 
     /// Reads the version and the current caps.
-    pub fn info(&self) -> io::Result<Info> {
+    pub fn info(&self) -> io::Result<abi::gpudio_info> {
         let mut raw = abi::gpudio_info {
             size: size_of::<abi::gpudio_info>() as u32,
             ..Default::default()
         };
         // SAFETY: `raw` has this ioctl's type, and holds no pointer.
         unsafe { self.ioctl::<{ abi::GPUDIO_IOCTL_INFO }, _>(&mut raw) }?;
-        Ok(Info {
-            abi_version: raw.abi_version,
-            max_regions: raw.max_regions,
-            max_registered_bytes: raw.max_registered_bytes,
-            max_requests: raw.max_requests,
-        })
+        Ok(raw)
     }
 
     /// Pins the first `len` bytes of a dma-buf of `gpu`. The descriptor may be closed afterwards.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::{Refusal, Region, abi};
-use crate::Direction;
+use crate::types::Direction;
 
 /// The longest single [`Io`], in bytes.
 pub const MAX_LENGTH: u64 = abi::GPUDIO_MAX_LENGTH as u64;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{DeviceNumber, PciAddress, Refusal, abi};
-use crate::Direction;
+use crate::types::Direction;
 
 /// Whether a file can go peer to peer with a GPU, and with which alignment.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,209 +1,158 @@
 //! The GPU buffers of the `relay` route: a few for each context, made on demand.
+//!
+//! A buffer is *being made*, *idle* or *lent*. Stream requests take the pool's lock, so it is never
+//! held during a CUDA call. A buffer that one thread has made may go to another, which is harmless.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::ops::Deref;
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::{Link, Refused, Window};
-use crate::Reason;
-use crate::cuda::{Context, DeviceBuffer, Entered};
-use crate::process::Process;
-use crate::sync::lock;
+use super::module::{DmaMapping, ModuleHandle, Refused};
+use crate::cuda::{Context, ContextGuard, DeviceBuffer};
+use crate::sys::pool::CPU_POOL;
+use crate::sys::sync::{lock, wait_while};
+use crate::types::Reason;
 
-/// The size of a relay buffer, unless the cap is smaller.
+/// The size of a relay buffer, unless `max_relay` is smaller.
 pub(crate) const RELAY_LEN: u64 = 4 << 20;
-const SMALLEST: u64 = 64 << 10;
-/// A buffer's holder that makes no progress for this long may be stuck on its disk, or behind the
-/// waiter's stream.
-const PATIENCE: Duration = Duration::from_secs(5);
+const MIN_RELAY_LEN: u64 = 64 << 10;
+/// A wait for a buffer ends if no borrower makes progress for this long. They may be stuck on their
+/// disk, or behind the waiter's own stream.
+const MAX_STALL: Duration = Duration::from_secs(5);
 
-type Shelves<'a> = MutexGuard<'a, HashMap<u64, Shelf>>;
-
-#[derive(Default)]
 pub(crate) struct RelayPool {
-    shelves: Mutex<HashMap<u64, Shelf>>,
+    buffer_len: u64,
+    /// The most buffers in one context.
+    max_buffers: u64,
+    by_context: Mutex<HashMap<u64, Buffers>>,
     returned: Condvar,
 }
 
+/// The buffers of one context.
 #[derive(Default)]
-struct Shelf {
-    idle: Vec<Relay>,
-    made: u64,
-    /// Grows while the holders are getting on.
+struct Buffers {
+    idle: Vec<RelayBuffer>,
+    count: u64,
+    /// A number that grows while the borrowers make progress.
     progress: u64,
-    /// One is made at a time, so that a GPU which refuses is asked once.
-    making: bool,
-    /// Why the last attempt to make one failed.
+    /// Only one buffer is made at a time, so that a GPU which refuses is asked once.
+    is_growing: bool,
+    /// Why the last attempt to make a buffer failed.
     refused: Option<Refused>,
 }
 
-/// The fields drop in order: DMA ends before the memory is freed.
-struct Relay {
-    window: Arc<Window>,
-    memory: DeviceBuffer,
-}
-
-pub(crate) struct Lent<'a> {
-    pool: &'a RelayPool,
-    context: u64,
-    window: Arc<Window>,
-    relay: Option<Relay>,
-}
-
-impl Shelf {
-    fn may_grow(&self, cap: u64) -> bool {
-        let len = relay_len(cap);
-        let refused = self.refused.is_some_and(|refused| refused.still_stands());
-        !self.making && !refused && len > 0 && (self.made + 1) * len <= cap
-    }
-
-    fn shortage(&self) -> Reason {
-        self.refused
-            .map_or(Reason::NoRelayMemory, |refused| refused.reason)
-    }
-}
-
-fn relay_len(cap: u64) -> u64 {
-    RELAY_LEN.min(cap - cap % SMALLEST)
+/// The fields drop in order, so DMA ends before the memory is freed.
+pub(crate) struct RelayBuffer {
+    pub mapping: Arc<DmaMapping>,
+    pub memory: DeviceBuffer,
 }
 
 impl RelayPool {
-    /// Lends a buffer, waiting for one if no more can be made.
+    pub(super) fn new(max_relay: u64) -> RelayPool {
+        let buffer_len = RELAY_LEN.min(max_relay - max_relay % MIN_RELAY_LEN);
+        RelayPool {
+            buffer_len,
+            max_buffers: max_relay.checked_div(buffer_len).unwrap_or(0),
+            by_context: Mutex::default(),
+            returned: Condvar::new(),
+        }
+    }
+
+    fn may_grow(&self, buffers: &Buffers) -> bool {
+        let is_refused = buffers.refused.as_ref().is_some_and(Refused::still_stands);
+        !buffers.is_growing && !is_refused && buffers.count < self.max_buffers
+    }
+
+    /// Lends a buffer until the result is dropped. It waits for one as long as their borrowers make
+    /// progress. Without a `guard` it makes no new buffer, and no CUDA call.
     pub(crate) fn take(
         &self,
-        link: &Link,
-        entered: &Entered,
-        cap: u64,
-    ) -> Result<Lent<'_>, Reason> {
-        loop {
-            self.provide(link, entered, cap);
-            let may_grow = |shelf: &Shelf| shelf.may_grow(cap);
-            if let Some(lent) = self.await_idle(entered.context, may_grow) {
-                return lent;
-            }
-        }
-    }
-
-    /// Makes a buffer if none is idle and the cap allows one more.
-    pub(crate) fn provide(&self, link: &Link, entered: &Entered, cap: u64) {
-        let mut shelves = lock(&self.shelves);
-        let shelf = shelves.entry(entered.context.id).or_default();
-        if shelf.idle.is_empty() && shelf.may_grow(cap) {
-            drop(self.grow(shelves, link, entered, cap));
-        }
-    }
-
-    /// Lends a buffer without a CUDA call.
-    pub(crate) fn take_existing(&self, context: &Context) -> Result<Lent<'_>, Reason> {
-        (self.await_idle(context, |_| false)).unwrap_or(Err(Reason::NoRelayMemory))
-    }
-
-    /// Waits for a buffer as long as their holders are getting on. `None` once `may_grow`.
-    fn await_idle(
-        &self,
-        context: &Context,
-        may_grow: impl Fn(&Shelf) -> bool,
-    ) -> Option<Result<Lent<'_>, Reason>> {
-        let all_lent = |shelves: &mut HashMap<u64, Shelf>| {
-            let shelf = shelves.entry(context.id).or_default();
-            shelf.idle.is_empty() && (shelf.made > 0 || shelf.making) && !may_grow(shelf)
+        module: &ModuleHandle,
+        context: &'static Context,
+        guard: Option<&ContextGuard>,
+    ) -> Result<impl Deref<Target = RelayBuffer>, Reason> {
+        let can_grow = |buffers: &Buffers| guard.is_some() && self.may_grow(buffers);
+        let must_wait = |all: &mut HashMap<u64, Buffers>| {
+            let buffers = all.entry(context.id).or_default();
+            let exists = buffers.count > 0 || buffers.is_growing;
+            exists && buffers.idle.is_empty() && !can_grow(buffers)
         };
-        let mut shelves = lock(&self.shelves);
         loop {
-            let progress = shelves.entry(context.id).or_default().progress;
-            let waited = (self.returned).wait_timeout_while(shelves, PATIENCE, all_lent);
-            shelves = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let shelf = shelves.entry(context.id).or_default();
-            match shelf.idle.pop() {
-                Some(relay) => return Some(Ok(self.lend(context, relay))),
-                None if may_grow(shelf) => return None,
-                None if shelf.progress == progress => return Some(Err(shelf.shortage())),
-                None => {}
+            guard.inspect(|guard| self.provide(module, guard));
+            let mut all = lock(&self.by_context);
+            let progress = all.entry(context.id).or_default().progress;
+            all = wait_while(&self.returned, all, MAX_STALL, must_wait);
+            let buffers = all.entry(context.id).or_default();
+            if let Some(buffer) = buffers.idle.pop() {
+                return Ok(scopeguard::guard(buffer, |buffer| {
+                    let mut all = lock(&self.by_context);
+                    all.entry(context.id).or_default().idle.push(buffer);
+                    self.returned.notify_all();
+                }));
+            }
+            if !can_grow(buffers) && buffers.progress == progress {
+                let refusal = buffers.refused.map(|refused| refused.reason);
+                return Err(refusal.unwrap_or(Reason::NoRelayMemory));
             }
         }
     }
 
-    /// The module keeps a registered buffer's memory even after its context has ended.
-    pub(super) fn release_ended(&self) {
-        let shelves = lock(&self.shelves);
-        let samples = shelves
-            .iter()
-            .filter_map(|(context, shelf)| Some((*context, shelf.idle.first()?.memory.mapping()?)));
-        let samples: Vec<_> = samples.collect();
-        // Stream requests take this lock, so it must not be held in a CUDA call.
-        drop(shelves);
-        for (context, _) in samples.iter().filter(|(_, mapping)| mapping.is_gone()) {
-            let shelf = lock(&self.shelves).remove(context);
-            drop(shelf);
-        }
+    /// Tells those who wait for a buffer that a borrower is not stuck.
+    pub(crate) fn note_progress(&self, context: &Context) {
+        lock(&self.by_context)
+            .entry(context.id)
+            .or_default()
+            .progress += 1;
     }
 
-    fn grow<'a>(
-        &'a self,
-        mut shelves: Shelves<'a>,
-        link: &Link,
-        entered: &Entered,
-        cap: u64,
-    ) -> Shelves<'a> {
-        shelves.entry(entered.context.id).or_default().making = true;
-        drop(shelves);
-        let made = make(link, entered, relay_len(cap));
-        let mut shelves = lock(&self.shelves);
-        let shelf = shelves.entry(entered.context.id).or_default();
-        (shelf.making, shelf.refused) = (false, made.as_ref().err().copied().map(Refused::now));
-        shelf.made += u64::from(made.is_ok());
-        shelf.idle.extend(made);
+    /// Makes a buffer, if none is idle and `max_relay` allows one more.
+    pub(crate) fn provide(&self, module: &ModuleHandle, guard: &ContextGuard) {
+        let mut all = lock(&self.by_context);
+        let buffers = all.entry(guard.context.id).or_default();
+        if !buffers.idle.is_empty() || !self.may_grow(buffers) {
+            return;
+        }
+        buffers.is_growing = true;
+        drop(all);
+        let made = RelayBuffer::new(module, guard, self.buffer_len);
+        let mut all = lock(&self.by_context);
+        let buffers = all.entry(guard.context.id).or_default();
+        buffers.is_growing = false;
+        buffers.refused = made.as_ref().err().copied().map(Refused::now);
+        buffers.count += u64::from(made.is_ok());
+        buffers.idle.extend(made);
         self.returned.notify_all();
-        shelves
     }
 
-    fn lend(&self, context: &Context, relay: Relay) -> Lent<'_> {
-        Lent {
-            pool: self,
-            context: context.id,
-            window: Arc::clone(&relay.window),
-            relay: Some(relay),
+    /// Drops the buffers of contexts that have ended, whose memory the module would keep alive.
+    pub(super) fn release_ended(&self) {
+        let sample = |(context, buffers): (&u64, &Buffers)| {
+            Some((*context, buffers.idle.first()?.memory.identity()?))
+        };
+        let samples: Vec<_> = lock(&self.by_context).iter().filter_map(sample).collect();
+        for (context, _) in samples.iter().filter(|(_, memory)| memory.is_gone()) {
+            // Dropping the buffers calls CUDA, so it must come after the lock has gone.
+            let buffers = lock(&self.by_context).remove(context);
+            drop(buffers);
         }
     }
 }
 
-fn make(link: &Link, entered: &Entered, len: u64) -> Result<Relay, Reason> {
-    let memory =
-        DeviceBuffer::plain(entered.context, len as usize).map_err(|_| Reason::NoRelayMemory)?;
-    match link.open_window(entered, memory.address(), memory.address() + len) {
-        Ok(window) => Ok(Relay {
-            window: Arc::new(window),
-            memory,
-        }),
-        Err(reason) => {
-            // Freeing waits for the caller's streams, and one of them may be waiting for us.
-            let free = Box::new(move || drop(memory));
-            let _ = Process::get().workers.run(None, free, Duration::ZERO);
+impl RelayBuffer {
+    fn new(module: &ModuleHandle, guard: &ContextGuard, len: u64) -> Result<RelayBuffer, Reason> {
+        let memory = DeviceBuffer::plain(guard.context, len as usize);
+        let memory = memory.map_err(|_| Reason::NoRelayMemory)?;
+        let mapping = module.map(guard, memory.address()..memory.address() + len);
+        let reason = match mapping.map(Arc::new) {
+            Ok(mapping) => return Ok(RelayBuffer { mapping, memory }),
             // This is the plainest memory there is, so the fault is the GPU's.
-            Err(if reason == Reason::NotExportable {
-                Reason::GpuNoExport
-            } else {
-                reason
-            })
-        }
-    }
-}
-
-impl Lent<'_> {
-    pub(crate) fn window(&self) -> &Arc<Window> {
-        &self.window
-    }
-
-    pub(crate) fn note_progress(&self) {
-        let mut shelves = lock(&self.pool.shelves);
-        shelves.entry(self.context).or_default().progress += 1;
-    }
-}
-
-impl Drop for Lent<'_> {
-    fn drop(&mut self) {
-        let mut shelves = lock(&self.pool.shelves);
-        (shelves.entry(self.context).or_default().idle).extend(self.relay.take());
-        self.pool.returned.notify_all();
+            Err(Reason::NotExportable) => Reason::GpuNoExport,
+            Err(reason) => reason,
+        };
+        // Freeing waits for the program's streams, and one of them may be waiting for us.
+        let free = Box::new(move || drop(memory));
+        let _ = CPU_POOL.get().run(None, free, Duration::ZERO);
+        Err(reason)
     }
 }

@@ -2,35 +2,36 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::Reason::*;
-use crate::Route::*;
+use crate::settings::Settings;
+use crate::types::Reason::*;
+use crate::types::Route::*;
 
 const BASE: u64 = 1 << 40;
 const MIB: u64 = 1 << 20;
 
-fn facts(direction: Direction, file_offset: u64, len: u64) -> Facts {
+fn tuned(change: impl FnOnce(&mut Tuning)) -> &'static Tuning {
+    let mut tuning = Tuning::new(&Settings::default(), 1, None);
+    change(&mut tuning);
+    Box::leak(Box::new(tuning))
+}
+
+fn facts(direction: Direction, file_offset: u64, len: u64) -> Facts<'static> {
     Facts {
         direction,
         file_offset,
         len,
-        address: BASE + file_offset,
+        gpu_address: Some(BASE + file_offset),
         file_size: Some(1 << 30),
-        peer: Ok(Terms {
+        dma: Ok(DmaAlignment {
             block: 4096,
             memory: 4,
         }),
-        window: Ok((BASE, BASE + (1 << 30))),
+        dma_range: Ok(BASE..BASE + (1 << 30)),
         cached: false,
         mappable: true,
         maps_quickly: true,
-        policy: Policy {
-            forced: None,
-            allow_compat: true,
-            has_relay: true,
-            direct_min: 0,
-            mapped_min: 32 * MIB,
-            saves_cpu: false,
-        },
+        forced: None,
+        tuning: tuned(|_| {}),
     }
 }
 
@@ -54,20 +55,20 @@ fn edges_of_reads_are_relayed_and_those_of_writes_staged() {
 #[test]
 fn partial_pages_at_a_buffers_ends_leave_the_rest_direct() {
     let mut facts = facts(Direction::Read, 512, MIB + 512);
-    facts.peer = Ok(Terms {
+    facts.dma = Ok(DmaAlignment {
         block: 512,
         memory: 4,
     });
-    facts.window = Ok((BASE + 4096, BASE + MIB));
+    facts.dma_range = Ok(BASE + 4096..BASE + MIB);
     let edge = |len| (len, Relay, Some(UnalignedEdge));
     let expected = [edge(3584), (MIB - 4096, Direct, None), edge(1024)];
     assert_eq!(shape(&facts), expected);
 }
 
 #[test]
-fn a_write_far_past_its_window_is_relayed() {
+fn a_write_far_past_its_mapping_is_relayed() {
     let mut facts = facts(Direction::Write, 0, 8 * MIB);
-    facts.window = Ok((BASE, BASE + MIB));
+    facts.dma_range = Ok(BASE..BASE + MIB);
     let routes: Vec<_> = shape(&facts).iter().map(|piece| piece.1).collect();
     assert_eq!(routes, [Relay]);
 }
@@ -76,10 +77,10 @@ fn a_write_far_past_its_window_is_relayed() {
 fn the_last_partial_block_is_staged_even_with_compat_mode_off() {
     let mut facts = facts(Direction::Read, 0, 10_000);
     facts.file_size = Some(10_000);
-    facts.policy.allow_compat = false;
+    facts.tuning = tuned(|tuning| tuning.allow_compat = false);
     let expected = [(8192, Direct, None), (1808, Staged, Some(EndOfFile))];
     assert_eq!(shape(&facts), expected);
-    facts.peer = Err(ModuleNotLoaded);
+    facts.dma = Err(ModuleNotLoaded);
     assert_eq!(plan(&facts), Err(ModuleNotLoaded));
 }
 
@@ -88,21 +89,29 @@ fn cached_data_leaves_the_disk_alone_unless_a_route_is_forced() {
     let mut facts = facts(Direction::Read, 0, 64 * MIB);
     facts.cached = true;
     assert_eq!(shape(&facts), [(64 * MIB, Staged, Some(Cached))]);
-    facts.policy.saves_cpu = true;
+    facts.tuning = tuned(|tuning| tuning.saves_cpu = true);
     assert_eq!(shape(&facts), [(64 * MIB, Mapped, Some(Cached))]);
     facts.len = MIB;
     assert_eq!(shape(&facts), [(MIB, Staged, Some(Cached))]);
-    facts.policy.forced = Some(Direct);
+    facts.forced = Some(Direct);
     assert_eq!(shape(&facts), [(MIB, Direct, None)]);
 }
 
 #[test]
 fn an_unregistered_buffer_is_relayed_if_there_is_a_pool() {
     let mut facts = facts(Direction::Read, 1, MIB);
-    facts.window = Err(NotRegistered);
+    facts.dma_range = Err(NotRegistered);
     assert_eq!(shape(&facts), [(MIB, Relay, Some(NotRegistered))]);
-    facts.policy.has_relay = false;
+    facts.tuning = tuned(|tuning| tuning.has_relay = false);
     assert_eq!(shape(&facts), [(MIB, Staged, Some(NoRelayMemory))]);
+}
+
+#[test]
+fn host_memory_takes_the_host_route_even_with_compat_mode_off() {
+    let mut facts = facts(Direction::Write, 7, MIB);
+    facts.gpu_address = None;
+    facts.tuning = tuned(|tuning| tuning.allow_compat = false);
+    assert_eq!(shape(&facts), [(MIB, Host, None)]);
 }
 
 proptest! {
@@ -122,10 +131,11 @@ proptest! {
     ) {
         let direction = if write { Direction::Write } else { Direction::Read };
         let mut facts = facts(direction, offset, len);
-        facts.address += skew;
+        let address = BASE + offset + skew;
+        facts.gpu_address = Some(address);
         facts.file_size = Some(offset + len + slack);
         if !registered {
-            facts.window = Err(NotRegistered);
+            facts.dma_range = Err(NotRegistered);
         }
         let mut covered = 0;
         for piece in plan(&facts).unwrap() {
@@ -136,7 +146,7 @@ proptest! {
                 prop_assert_eq!(((offset + piece.offset) | piece.len) % 4096, 0);
             }
             if piece.route == Direct {
-                prop_assert!(registered && (facts.address + piece.offset) % 4 == 0);
+                prop_assert!(registered && (address + piece.offset) % 4 == 0);
             }
             if !write && piece.route.is_peer_to_peer() {
                 prop_assert!((offset + covered).next_multiple_of(4096) <= offset + len + slack);

@@ -1,98 +1,108 @@
 //! `direct`: the disk exchanges data with the caller's own GPU buffer.
+//!
+//! One thread keeps all of a job's transfers in flight. What falls back to another route is picked
+//! up when that thread returns to `Job::work`.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::Copier;
-use crate::exec::{Claim, Job};
-use crate::peer::{Dma, End, Moved};
-use crate::{Direction, Error, Reason, Result, Route};
+use crate::copy::Copier;
+use crate::cuda::Memcpy;
+use crate::error::{Error, Result};
+use crate::file::{Access, WriteModeGuard};
+use crate::kernel::Stop;
+use crate::peer::{Dma, DmaResult};
+use crate::sched::{Claim, Claims, Job, Task};
+use crate::sys::sync::SPIN;
+use crate::types::{Direction, Reason, Route};
 
-/// The most that one request to the module moves, and the most of a job that is in flight.
-const LARGEST_IO: u64 = 16 << 20;
-const MOST_IN_FLIGHT: u64 = 256 << 20;
+/// The most bytes in one transfer.
+const MAX_TRANSFER: u64 = 16 << 20;
+/// The most bytes of one job that are in flight.
+const MAX_IN_FLIGHT: u64 = 256 << 20;
 
 pub(super) fn run(job: &Arc<Job>, copier: &Copier<'_>) -> Result<()> {
-    let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
-    let mut waiting = Vec::new().into_iter();
+    let module = job.file().peer.module.get();
+    let (module, depth) = (module.map_err(|_| Error::Internal)?, job.tuning.queue_depth);
+    let mut claimed = Claims::new().into_iter();
     let next = |in_flight: u64| loop {
-        if in_flight >= MOST_IN_FLIGHT {
+        if in_flight >= MAX_IN_FLIGHT {
             return None;
         }
-        // Each claim is one request to the module, which is what keeps a write's last block last.
-        if waiting.len() == 0 {
-            let claims = job.claim(Route::Direct, LARGEST_IO, job.tuning.depth, |task| {
-                task.terms.map_or(1, |terms| terms.block)
-            });
-            waiting = claims.into_vec().into_iter();
+        // Each claim is one transfer, which is what keeps a write's last block last.
+        if claimed.len() == 0 {
+            let claims = job.claim(Route::Direct, MAX_TRANSFER, depth, Task::dma_block);
+            claimed = claims.into_iter();
         }
-        let claim: Claim<'_> = waiting.next()?;
-        let Some(window) = claim.task().window.upgrade() else {
-            claim.pass_on(Route::Relay, Some(Reason::NotRegistered));
+        let claim = claimed.next()?;
+        let Some(mapping) = claim.task().path.mapping.upgrade() else {
+            claim.fall_back(Route::Relay, Some(Reason::NotRegistered));
             continue;
         };
-        return Some(Dma {
-            window,
-            address: claim.address(),
+        let dma = Dma {
+            fd: claim.task().file.descriptor.as_fd(),
             file_offset: claim.file_offset(),
-            len: claim.len(),
-            claim,
-        });
-    };
-    link.pump(job.direction, job.tuning.depth, next, |dma, moved| {
-        let made_whole = make_whole(job.direction, copier, &dma, &moved);
-        let drained = if moved.holes.is_empty() {
-            Ok(())
-        } else {
-            copier.drain()
+            block: claim.task().dma_block(),
+            memory: claim.device_span(),
+            mapping,
         };
-        settle(
-            dma.claim,
-            0,
-            moved,
-            made_whole.and(drained.map_err(Into::into)),
-        );
+        return Some((dma, claim));
+    };
+    let _mode = lock_write_mode(job);
+    module.run_dma(job.direction, depth, next, |dma, claim, result| {
+        let finished = finish_on_gpu(job.direction, copier, &dma, &result);
+        complete(claim, 0, result, finished);
     });
     Ok(())
 }
 
-/// After a read: makes the disk's writes visible, and queues the zeroing of holes.
-pub(super) fn make_whole(
+/// For a job that writes, keeps this process's buffered writes to the file away during its DMA.
+/// The guard's holder must not call CUDA, since a stream request may be waiting for the lock.
+pub(super) fn lock_write_mode(job: &Job) -> Option<WriteModeGuard<'static>> {
+    let descriptor = &job.file().descriptor;
+    (job.direction == Direction::Write).then(|| descriptor.lock_write_mode(Access::Uncached))
+}
+
+/// After a read, makes the disk's writes visible on the GPU, and zeroes the holes that it skipped.
+pub(super) fn finish_on_gpu(
     direction: Direction,
     copier: &Copier<'_>,
     dma: &Dma<'_>,
-    moved: &Moved,
+    result: &DmaResult,
 ) -> Result<()> {
-    if direction == Direction::Read {
-        copier.flush_peer_writes()?;
+    if direction == Direction::Write {
+        return Ok(());
     }
-    for hole in &moved.holes {
-        // SAFETY: the hole lies in the request's range, and the caller drains the copier.
-        unsafe { copier.zero(dma.address + hole.start, hole.end - hole.start) }?;
-    }
-    Ok(())
+    copier.flush_peer_writes()?;
+    let holes = result.holes.iter();
+    let spans = holes.map(|hole| dma.memory.slice(hole.start, hole.end - hole.start));
+    let zeros: Vec<_> = spans.map(Memcpy::zero).collect();
+    Ok(copier.start(&zeros).wait(SPIN)?)
 }
 
-/// Settles what the module did for a claim that starts `skew` bytes into the DMA, and passes on
-/// the rest. `finished` is the result of the GPU's own work for it.
-pub(super) fn settle(mut claim: Claim<'_>, skew: u64, moved: Moved, finished: Result<()>) {
+/// Completes what the module did for a claim that starts `skew` bytes into its transfer, and lets
+/// the rest fall back. `finished` is the result of the GPU's own work for the claim.
+pub(super) fn complete(mut claim: Claim<'_>, skew: u64, result: DmaResult, finished: Result<()>) {
     if finished.is_err() {
-        return claim.settle_whole(finished);
+        return claim.complete_all(finished);
     }
     let mut at = skew;
     let mut up_to = |end: u64| {
-        let part = claim.split(end.saturating_sub(at));
-        at += part.len();
-        part
+        let front = claim.split_off_front(end.saturating_sub(at));
+        at += front.len();
+        front
     };
-    for hole in &moved.holes {
-        up_to(hole.start).settle_whole(Ok(()));
-        (up_to(hole.end).counted_as(Route::Staged, Reason::Hole)).settle_whole(Ok(()));
+    for hole in &result.holes {
+        up_to(hole.start).complete_all(Ok(()));
+        let zeroed = up_to(hole.end).counted_as(Route::Staged, Reason::Hole);
+        zeroed.complete_all(Ok(()));
     }
-    up_to(moved.len).settle_whole(Ok(()));
-    match moved.end {
-        End::Done => {}
-        End::LastBlock => claim.pass_on(Route::Staged, Some(Reason::EndOfFile)),
-        End::Refused(refusal) => claim.pass_on(Route::Staged, Some(refusal.into())),
-        End::Failed(errno) => claim.settle(Err(Error::errno(errno))),
+    up_to(result.len).complete_all(Ok(()));
+    match result.stop {
+        Stop::EndOfFile { .. } => claim.fall_back(Route::Staged, Some(Reason::EndOfFile)),
+        Stop::Refused(refusal) => claim.fall_back(Route::Staged, Some(refusal.into())),
+        Stop::Failed(errno) => claim.complete(Err(Error::errno(errno))),
+        // Nothing is left of the claim.
+        Stop::Done | Stop::Short | Stop::Hole { .. } => {}
     }
 }

@@ -1,96 +1,95 @@
-//! `host`: plain I/O for host buffers, on several threads.
+//! `host`: plain I/O for buffers in host memory, on several threads.
 //!
 //! `O_DIRECT` needs aligned memory and moves whole blocks, so other ranges pass through a bounce
 //! buffer.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use crate::exec::{Claim, Job, Task};
-use crate::file::Access;
-use crate::sys::io::Span;
+use super::JobRunner;
+use crate::error::{Error, Result};
+use crate::file::{Access, WriteMapping};
+use crate::sched::{Job, Task};
 use crate::sys::map::{Map, copy_checked};
 use crate::sys::{self, page_size};
-use crate::{Direction, Result, Route};
+use crate::types::{Direction, FileSpan, Route};
 
-pub(super) fn run(job: &Arc<Job>) -> Result<()> {
-    let pace = job.pace(Route::Host);
-    let mut bounce = Bounce(None);
+pub(super) fn run(job: &Arc<Job>, runner: &JobRunner) -> Result<()> {
+    let (chunking, mut bounce) = (&runner.host_io, BounceBuffer(None));
+    job.wake_workers(Route::Host, chunking);
     loop {
-        let claims = job.claim(Route::Host, pace.bytes, pace.parts, Task::block);
+        let claims = job.claim(
+            Route::Host,
+            chunking.bytes,
+            chunking.pieces,
+            Task::host_block,
+        );
         if claims.is_empty() {
             return Ok(());
         }
-        job.recruit(Route::Host);
+        job.wake_workers(Route::Host, chunking);
         for claim in claims {
+            let (task, span) = (claim.task(), claim.host_span());
             let moved = match job.direction {
-                Direction::Read => read(&claim, &mut bounce),
-                Direction::Write => write(job, &claim, &mut bounce),
+                Direction::Read => read(task, span, &mut bounce),
+                Direction::Write => write(task, span, &mut bounce, &runner.writes),
             };
-            claim.settle(moved.map(|moved| moved as u64).map_err(Into::into));
+            claim.complete(moved.map_err(Error::from));
         }
     }
 }
 
-struct Bounce(Option<Map>);
+/// Aligned memory that is mapped on first need, and grows.
+struct BounceBuffer(Option<Map>);
 
-impl Bounce {
-    /// Aligned memory for the whole blocks around a span.
-    fn around(&mut self, task: &Task, span: Span) -> io::Result<Span> {
-        let (offset, len) = task.blocks_around(span.offset, span.len as u64);
+impl BounceBuffer {
+    /// Lays a span's range out in the buffer. Returns the whole blocks, and the range among them.
+    fn lay_out(
+        &mut self,
+        span: FileSpan<'_>,
+        block: u64,
+    ) -> io::Result<(FileSpan<'_>, FileSpan<'_>)> {
+        let len = (span.offset % block + span.len()).next_multiple_of(block);
         let map = match self.0.take() {
-            Some(map) if map.len() >= len as usize => map,
-            _ => Map::anonymous(len as usize, None)?,
+            Some(map) if map.span().len() >= len => map,
+            _ => Map::anonymous(len, None)?,
         };
-        Ok(Span {
-            offset,
-            address: self.0.insert(map).address(),
-            len: len as usize,
-        })
+        let buffer = self.0.insert(map).span();
+        Ok(FileSpan::in_blocks(buffer, span.offset, span.len(), block))
     }
 }
 
-fn span_of(claim: &Claim<'_>) -> Span {
-    Span {
-        offset: claim.file_offset(),
-        address: claim.address(),
-        len: claim.len() as usize,
-    }
-}
-
-fn read(claim: &Claim<'_>, bounce: &mut Bounce) -> io::Result<usize> {
-    let (task, span) = (claim.task(), span_of(claim));
-    let descriptor = task.descriptor();
-    // A block that the file ends in would be written to memory whole.
-    let in_place = || {
-        (span.offset | span.len as u64) % task.block() == 0
-            && span.address % task.block().min(page_size()) == 0
-            && sys::io::size(descriptor.fd).is_ok_and(|size| span.offset + span.len as u64 <= size)
+fn read(task: &Task, span: FileSpan<'_>, bounce: &mut BounceBuffer) -> io::Result<u64> {
+    let (descriptor, block) = (&task.file.descriptor, task.host_block());
+    // The size matters too: a block that the file ends in would be written to memory whole.
+    let suits_o_direct = || {
+        (span.offset | span.len()) % block == 0
+            && span.memory.address() % block.min(page_size()) == 0
+            && sys::io::size(descriptor.as_fd()).is_ok_and(|size| span.end() <= size)
     };
-    if task.access == Access::Cached || in_place() {
-        // SAFETY: the request's maker vouches for its memory.
-        return unsafe { descriptor.read(task.access, span) };
+    if task.path.access == Access::Cached || suits_o_direct() {
+        return descriptor.read(task.path.access, span);
     }
-    let blocks = bounce.around(task, span)?;
-    let skew = (span.offset - blocks.offset) as usize;
-    // SAFETY: the bounce buffer is ours.
-    let read = unsafe { descriptor.read(task.access, blocks) }?;
-    let len = read.saturating_sub(skew).min(span.len);
-    // SAFETY: as above for both.
-    unsafe { copy_checked(span.address, blocks.address + skew as u64, len) }?;
+    let (blocks, wanted) = bounce.lay_out(span, block)?;
+    let len = wanted.share_of(blocks, descriptor.read(task.path.access, blocks)?);
+    copy_checked(span.memory.slice(0, len), wanted.memory.slice(0, len))?;
     Ok(len)
 }
 
-fn write(job: &Job, claim: &Claim<'_>, bounce: &mut Bounce) -> io::Result<usize> {
-    let (descriptor, mut span) = (claim.task().descriptor(), span_of(claim));
-    let skewed = span.address.wrapping_sub(span.offset) % page_size() != 0;
-    if descriptor.access() == Access::Uncached && skewed && span.len as u64 >= descriptor.block {
-        let blocks = bounce.around(claim.task(), span)?;
-        let address = blocks.address + (span.offset - blocks.offset);
-        // SAFETY: the bounce buffer is ours, and the request's maker vouches for its memory.
-        unsafe { copy_checked(address, span.address, span.len) }?;
-        span.address = address;
+fn write(
+    task: &Task,
+    span: FileSpan<'_>,
+    bounce: &mut BounceBuffer,
+    writes: &WriteMapping,
+) -> io::Result<u64> {
+    let (descriptor, block) = (&task.file.descriptor, task.host_block());
+    let is_skewed = span.memory.address().wrapping_sub(span.offset) % page_size() != 0;
+    let mut source = span;
+    if task.path.access == Access::Uncached && is_skewed && span.len() >= block {
+        (_, source) = bounce.lay_out(span, block)?;
+        copy_checked(source.memory, span.memory)?;
     }
-    job.write_mapping.write(descriptor, span)?;
-    Ok(span.len)
+    writes.write(descriptor, source)?;
+    Ok(span.len())
 }

@@ -1,51 +1,83 @@
-//! The routes. Each works off its queue of a job, on every thread that has joined the job.
+//! The routes, one in each file. Each works off its queue of a job, on every thread that has joined
+//! the job. `direct`, `relay` and `mapped` state their own limits; `staged` and `host` share
+//! [`Chunking::for_host_io`].
 
-mod carrier;
-mod copier;
 mod direct;
 mod host;
 mod mapped;
 mod relay;
 mod staged;
-mod write_mapping;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use self::carrier::Carrier;
-use self::copier::Copier;
-use crate::exec::Job;
-use crate::{Direction, Error, Result, Route};
+use crate::copy::CopyResources;
+use crate::cuda::Context;
+use crate::error::Result;
+use crate::file::WriteMapping;
+use crate::sched::{Chunking, Job, Runner, Task};
+use crate::types::{Direction, Route};
 
 pub(crate) use staged::{SMALL_COPY, SMALL_READ, read_small};
-pub(crate) use write_mapping::WriteMapping;
 
-/// Returns once the route's queue is empty. Fails only before it has claimed anything.
-pub(crate) fn run(route: Route, job: &Arc<Job>) -> Result<()> {
-    if route == Route::Host {
-        return host::run(job);
-    }
-    let context = job.context.ok_or(Error::Internal)?;
-    let run_peer = |copier: &Copier<'_>| match route {
-        Route::Direct => direct::run(job, copier),
-        Route::Relay => relay::run(job, context, copier),
-        _ => Err(Error::Internal),
-    };
-    if let Some(courier) = job.booking().map(|booking| &booking.courier) {
-        return match route {
-            Route::Staged => staged::run(job, context, Carrier::Courier(courier, job.direction)),
-            _ => run_peer(&Copier::Courier(courier, Default::default())),
+/// The [`Runner`] of real jobs, with what the threads of one job share.
+pub(crate) struct JobRunner {
+    /// The buffers' CUDA context, or `None` for host memory.
+    context: Option<&'static Context>,
+    resources: CopyResources,
+    /// The chunking of `staged` and `host`.
+    host_io: Chunking,
+    /// The largest of the tasks' blocks for host I/O.
+    host_block: u64,
+    writes: WriteMapping,
+}
+
+impl JobRunner {
+    pub(crate) fn for_tasks(tasks: &[Task], resources: CopyResources) -> JobRunner {
+        let writes = match tasks[0].direction {
+            Direction::Read => WriteMapping::default(),
+            Direction::Write => {
+                let starts = tasks.iter().map(|task| task.file_offset);
+                let start = starts.fold(u64::MAX, u64::min);
+                let end = tasks.iter().map(Task::last_block).fold(start, u64::max);
+                WriteMapping::new(
+                    &tasks[0].file,
+                    start..end,
+                    tasks.iter().flat_map(host_ranges),
+                )
+            }
         };
-    }
-    let entered = context.enter()?;
-    match route {
-        Route::Staged => {
-            let conveyor = match job.direction {
-                Direction::Read => &context.uploads,
-                Direction::Write => &context.downloads,
-            };
-            staged::run(job, context, Carrier::Conveyor(conveyor, &entered))
+        JobRunner {
+            context: tasks[0].context,
+            resources,
+            host_io: Chunking::for_host_io(tasks, writes.max_writers()),
+            host_block: tasks.iter().map(Task::host_block).fold(1, u64::max),
+            writes,
         }
-        Route::Mapped => entered.with_channel(|channel| mapped::run(job, &entered, channel))?,
-        _ => entered.with_channel(|one| run_peer(&Copier::Driver(&entered, &one.stream)))?,
+    }
+}
+
+/// The ranges of its file that a task is planned to move through host memory.
+fn host_ranges(task: &Task) -> impl Iterator<Item = Range<u64>> + Clone {
+    let pieces = task.pieces.iter();
+    let through_host = pieces.filter(|piece| !piece.route.is_peer_to_peer());
+    through_host.map(|piece| {
+        let start = task.file_offset + piece.offset;
+        start..start + piece.len
+    })
+}
+
+impl Runner for JobRunner {
+    fn run(&self, route: Route, job: &Arc<Job>) -> Result<()> {
+        let Some(context) = self.context else {
+            return host::run(job, self);
+        };
+        let copier = self.resources.copier(context);
+        match route {
+            Route::Direct => direct::run(job, &copier),
+            Route::Relay => relay::run(job, context, &copier),
+            Route::Mapped => mapped::run(job, context),
+            Route::Staged | Route::Host => staged::run(job, self, context, &copier),
+        }
     }
 }

@@ -1,127 +1,126 @@
 //! `relay`: the disk exchanges data with a pooled GPU buffer, and the GPU copies between that and
-//! the caller's.
+//! the caller's. The disk's side is that of [`direct`](super::direct).
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::Copier;
-use super::direct::{make_whole, settle};
-use crate::cuda::Context;
-use crate::exec::{Job, Task};
-use crate::peer::Dma;
+use super::direct::{complete, finish_on_gpu, lock_write_mode};
+use crate::copy::Copier;
+use crate::cuda::{Context, Memcpy};
+use crate::error::{Error, Result};
+use crate::peer::{Dma, DmaResult, RELAY_LEN, RelayBuffer};
+use crate::sched::{Chunking, Claim, Claims, Job, Task};
 use crate::sys::page_size;
-use crate::{Direction, Error, Result, Route};
+use crate::sys::sync::SPIN;
+use crate::types::{Direction, Route};
 
-/// Parts lie in the relay buffer at this spacing, which suits any disk.
+const MAX_THREADS: usize = 8;
+
+/// Claims lie in the relay buffer at this spacing, which suits any disk.
 fn spacing(task: &Task) -> u64 {
-    block_len(task).max(page_size())
-}
-
-fn block_len(task: &Task) -> u64 {
-    task.terms.map_or(1, |terms| terms.block)
+    task.dma_block().max(page_size())
 }
 
 pub(super) fn run(job: &Arc<Job>, context: &'static Context, copier: &Copier<'_>) -> Result<()> {
-    let link = job.engine.0.peer.link().map_err(|_| Error::Internal)?;
-    let lent = match copier {
-        Copier::Driver(entered, _) => {
-            link.relays
-                .take(link, entered, job.engine.settings().max_relay)
-        }
-        Copier::Courier(..) => link.relays.take_existing(context),
-    };
-    let buffer = match lent {
+    let (peer, depth) = (&job.file().peer, job.tuning.queue_depth);
+    let chunking = Chunking::new(MAX_THREADS, RELAY_LEN, depth);
+    job.wake_workers(Route::Relay, &chunking);
+    let module = peer.module.get().map_err(|_| Error::Internal)?;
+    let buffer = match peer.relays.take(module, context, copier.context()?) {
         Ok(buffer) => buffer,
         Err(reason) => {
-            job.pass_on_all(Route::Relay, Route::Staged, Some(reason));
+            job.fall_back_all(Route::Relay, Route::Staged, Some(reason));
             return Ok(());
         }
     };
-    let window = buffer.window();
     loop {
-        let claims = job.claim(
-            Route::Relay,
-            window.end - window.start,
-            job.tuning.depth,
-            spacing,
-        );
+        let claims = job.claim(Route::Relay, buffer.memory.span().len(), depth, spacing);
         if claims.is_empty() {
             return Ok(());
         }
-        job.recruit(Route::Relay);
-        buffer.note_progress();
-        let mut free = window.start;
-        let placed = claims.into_iter().map(|claim| {
-            let (offset, block, spacing) = (
-                claim.file_offset(),
-                block_len(claim.task()),
-                spacing(claim.task()),
-            );
-            let file_offset = offset - offset % block;
-            let address = free + file_offset % spacing;
-            free += (offset % spacing + claim.len()).next_multiple_of(spacing);
-            Dma {
-                window: Arc::clone(window),
-                address,
-                file_offset,
-                len: (offset + claim.len()).next_multiple_of(block) - file_offset,
-                claim,
-            }
-        });
-        let mut dmas: Vec<_> = placed.collect();
+        job.wake_workers(Route::Relay, &chunking);
+        peer.relays.note_progress(context);
+        let mut placed = place(claims, &buffer);
         if job.direction == Direction::Write {
-            dmas = dmas.into_iter().filter_map(unless_freed).collect();
-            let gathered = dmas.iter().try_for_each(|dma| {
-                // SAFETY: the request's maker vouches for its memory, and we drain below.
-                unsafe { copier.copy_on_device(dma.address, dma.claim.address(), dma.len) }
-            });
-            if let Err(error) = gathered.and(copier.drain()) {
-                dmas.drain(..)
-                    .for_each(|dma| dma.claim.settle(Err(error.clone().into())));
-            }
+            placed = copy_in(copier, placed);
         }
 
-        let (mut dmas, mut ended) = (dmas.into_iter(), Vec::new());
-        link.pump(
-            job.direction,
-            job.tuning.depth,
-            |_| dmas.next(),
-            |dma, moved| {
-                let skew = dma.claim.file_offset() - dma.file_offset;
-                let len = moved.len.saturating_sub(skew).min(dma.claim.len());
-                // A write holds its file's gate here, so it must not call CUDA.
-                let mut queued = match job.direction {
-                    Direction::Read => dma.claim.task().check_buffer(),
-                    Direction::Write => Ok(()),
-                }
-                .and_then(|()| make_whole(job.direction, copier, &dma, &moved));
-                if job.direction == Direction::Read && len > 0 && queued.is_ok() {
-                    // SAFETY: as above.
-                    let copy = unsafe {
-                        copier.copy_on_device(dma.claim.address(), dma.address + skew, len)
-                    };
-                    queued = copy.map_err(Into::into);
-                }
-                ended.push((dma.claim, skew, moved, queued));
-            },
-        );
-        let drained = copier.drain();
-        for (claim, skew, moved, queued) in ended {
-            settle(
-                claim,
-                skew,
-                moved,
-                queued.and(drained.clone().map_err(Into::into)),
-            );
-        }
+        let (mut placed, mut ended) = (placed.into_iter(), Vec::new());
+        let (mode, next) = (lock_write_mode(job), |_| placed.next());
+        module.run_dma(job.direction, depth, next, |dma, claim, result| {
+            ended.push((dma, claim, result));
+        });
+        drop(mode);
+        copy_out_and_complete(job.direction, copier, ended);
     }
 }
 
-fn unless_freed(dma: Dma<'_>) -> Option<Dma<'_>> {
-    match dma.claim.task().check_buffer() {
-        Ok(()) => Some(dma),
-        Err(error) => {
-            dma.claim.settle(Err(error));
-            None
+/// Gives each claim the whole blocks around it in the relay buffer.
+fn place<'a>(claims: Claims<'a>, buffer: &'a RelayBuffer) -> Vec<(Dma<'a>, Claim<'a>)> {
+    let (memory, mut used) = (buffer.memory.span(), 0);
+    let place_one = |claim: Claim<'a>| {
+        let (task, start) = (claim.task(), claim.file_offset());
+        let (block, spacing) = (task.dma_block(), spacing(task));
+        let file_offset = start - start % block;
+        let len = (start + claim.len()).next_multiple_of(block) - file_offset;
+        let dma = Dma {
+            fd: task.file.descriptor.as_fd(),
+            file_offset,
+            block,
+            memory: memory.slice(used + file_offset % spacing, len),
+            mapping: Arc::clone(&buffer.mapping),
+        };
+        used += (start % spacing + claim.len()).next_multiple_of(spacing);
+        (dma, claim)
+    };
+    claims.into_iter().map(place_one).collect()
+}
+
+/// Copies the data of writes into the relay buffer. Returns those that are ready for the disk, and
+/// fails the others.
+fn copy_in<'a>(
+    copier: &Copier<'_>,
+    placed: Vec<(Dma<'a>, Claim<'a>)>,
+) -> Vec<(Dma<'a>, Claim<'a>)> {
+    let (mut ready, mut copies) = (Vec::new(), Vec::new());
+    for (dma, claim) in placed {
+        if let Err(error) = claim.task().check_buffer() {
+            claim.complete(Err(error));
+            continue;
         }
+        copies.push(Memcpy::on_device(dma.memory, claim.device_span()));
+        ready.push((dma, claim));
+    }
+    if let Err(error) = copier.start(&copies).wait(SPIN) {
+        for (_, claim) in ready.drain(..) {
+            claim.complete(Err(error.clone().into()));
+        }
+    }
+    ready
+}
+
+/// Completes transfers that have ended. For reads, it first copies what has arrived in the relay
+/// buffer to the caller's.
+fn copy_out_and_complete(
+    direction: Direction,
+    copier: &Copier<'_>,
+    ended: Vec<(Dma<'_>, Claim<'_>, DmaResult)>,
+) {
+    let (mut copies, mut waiting) = (Vec::new(), Vec::new());
+    for (dma, claim, result) in ended {
+        let skew = claim.file_offset() - dma.file_offset;
+        let mut is_ready = finish_on_gpu(direction, copier, &dma, &result);
+        if direction == Direction::Read {
+            is_ready = is_ready.and_then(|()| claim.task().check_buffer());
+            let arrived = dma.memory.slice(skew, result.len.saturating_sub(skew));
+            let copy = Memcpy::on_device(claim.device_span(), arrived);
+            copies.extend(is_ready.is_ok().then_some(copy));
+        }
+        waiting.push((claim, skew, result, is_ready));
+    }
+    let copied = copier.start(&copies).wait(SPIN);
+    for (claim, skew, result, is_ready) in waiting {
+        let copied = copied.clone().map_err(Error::from);
+        complete(claim, skew, result, is_ready.and(copied));
     }
 }

@@ -1,293 +1,232 @@
-//! `staged`: between the file and a pinned slot by system call, between the slot and the GPU by
-//! its copy engine. Each thread has two slots, so that the two steps overlap.
+//! `staged`: system calls move data between the file and a pinned slot, and the GPU copies between
+//! the slot and the caller's buffer. Each thread has two slots, so that the two steps overlap.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::carrier::{Carrier, Underway};
-use crate::cuda::{Context, Copy};
-use crate::exec::{Block, Claim, Claims, Job, LONG_READ, SMALL_SLOT, Settlement, Task};
-use crate::file::Access;
-use crate::process::Process;
-use crate::sys::cache;
-use crate::sys::io::{Ring, Span, read_without_waiting};
-use crate::{Direction, Result, Route};
+use super::JobRunner;
+use crate::copy::{Copier, CopyResources, Pending, SMALL_SLOT, SlotPair};
+use crate::cuda::{Context, Memcpy};
+use crate::error::{Error, Result};
+use crate::file::{Access, read_each};
+use crate::sched::{Claim, Claims, FinishedRequests, Job, LONG_READ, Task};
+use crate::sys::arch;
+use crate::types::{Direction, FileSpan, HostSpan, Route};
 
-/// The largest read that [`read_small`] takes: its whole blocks fit in two small slots.
-pub(crate) const SMALL_READ: u64 = SMALL_SLOT as u64;
-/// Up to here a copy takes as long whatever its size.
+/// The largest read that [`read_small`] takes. Its whole blocks fit in two small slots.
+pub(crate) const SMALL_READ: u64 = SMALL_SLOT;
+/// Up to this size, a copy takes equally long whatever its size.
 pub(crate) const SMALL_COPY: u64 = 16 << 10;
 
-/// A claim's place in a slot: whole blocks of the file, and the claim's bytes among them.
-struct Placed<'a> {
-    claim: Claim<'a>,
-    span: Span,
-    /// The bytes before the claim's own.
-    skew: usize,
-    /// The claim's bytes that are in the slot, or will be once the copy has run.
-    filled: Result<usize>,
+/// Runs one small read on the calling thread, without the cost of a job. Returns its count.
+pub(crate) fn read_small(
+    task: &Task,
+    context: &'static Context,
+    resources: &CopyResources,
+) -> Result<u64> {
+    let (file, copier) = (&task.file, resources.copier(context));
+    let pair = resources.slots(context, SMALL_SLOT, file.tuning.max_pinned)?;
+    let pinned = pair.pinned();
+    let (io, data) = lay_out(task, pinned.span(), task.file_offset, task.len());
+    let len = data.share_of(io, file.descriptor.read(task.path.access, io)?);
+    if len > 0 {
+        task.check_buffer()?;
+        let data = data.memory.slice(0, len);
+        let may_pay = len > SMALL_COPY && file.tuning.demotes && task.path.access == Access::Cached;
+        if may_pay && copier.uses_copy_engine() && context.combiner.is_busy() {
+            arch::demote(data);
+        }
+        copier.copy_now(pinned.memcpy(Direction::Read, data, task.memory.span()))?;
+    }
+    Ok(len)
 }
 
-impl Placed<'_> {
-    fn copy(&self) -> Copy {
-        Copy {
-            host: self.span.address + self.skew as u64,
-            device: self.claim.address(),
-            len: *self.filled.as_ref().unwrap_or(&0),
+/// Lays a range of the task's file out in `buffer`. Returns the span to read or write, which for
+/// an uncached read is whole blocks, and the range's own bytes within it.
+fn lay_out<'a>(
+    task: &Task,
+    buffer: HostSpan<'a>,
+    offset: u64,
+    len: u64,
+) -> (FileSpan<'a>, FileSpan<'a>) {
+    let (blocks, data) = FileSpan::in_blocks(buffer, offset, len, task.host_block());
+    match (task.direction, task.path.access) {
+        (Direction::Read, Access::Uncached) => (blocks, data),
+        _ => (data, data),
+    }
+}
+
+pub(super) fn run(
+    job: &Arc<Job>,
+    runner: &JobRunner,
+    context: &'static Context,
+    copier: &Copier<'_>,
+) -> Result<()> {
+    let (chunking, tuning) = (&runner.host_io, &job.tuning);
+    job.wake_workers(Route::Staged, chunking);
+    let (bytes, pieces) = job.backlog(Route::Staged);
+    let is_small = chunking.bytes <= SMALL_SLOT || (pieces == 1 && bytes <= SMALL_READ / 2);
+    let large_slot = tuning.chunk_size.max(chunking.bytes);
+    let slot_len = if is_small { SMALL_SLOT } else { large_slot };
+    let pair = &runner
+        .resources
+        .slots(context, slot_len, tuning.max_pinned)?;
+    let stager = Stager {
+        job,
+        runner,
+        copier,
+        pair,
+    };
+    // In a long read the link is the limit, and a thread that is ahead of it may as well nap.
+    let is_long = job.direction == Direction::Read && bytes > LONG_READ;
+    let spin = tuning.spin / if is_long { 10 } else { 1 };
+
+    let (slots, block) = (pair.slots(), runner.host_block);
+    let room = chunking.bytes.min(slots[0].len());
+    let (mut in_flight, mut slot, mut step) = ([None, None], 0, room.min(chunking.first_bytes));
+    loop {
+        stager.finish(in_flight[slot].take(), spin);
+        let claims = job.claim(Route::Staged, step, chunking.pieces, |_| block);
+        if claims.is_empty() {
+            break;
+        }
+        step = room.min(2 * step);
+        job.wake_workers(Route::Staged, chunking);
+        let waits = claims
+            .iter()
+            .any(|claim| claim.task().path.waits_for_storage);
+        in_flight[slot] = Some(stager.start(place(claims, slots[slot], block)));
+        // Where storage is the slow step, overlap gains nothing, and would hold results back.
+        if !waits {
+            slot ^= 1;
         }
     }
+    stager.finish(in_flight[slot ^ 1].take(), tuning.spin);
+    Ok(())
 }
 
-type Slot<'a> = SmallVec<[Placed<'a>; 2]>;
-
-/// What to read or write for a range, in the memory at `slot`, and where the range starts in it.
-/// Data lies in a slot as it lies in the file's blocks, which is what `O_DIRECT` needs.
-fn lay_out(task: &Task, offset: u64, len: u64, slot: u64) -> (Span, usize) {
-    let skew = offset % task.block();
-    let span = Span {
-        offset,
-        address: slot + skew,
-        len: len as usize,
-    };
-    if (task.request.direction, task.access) != (Direction::Read, Access::Uncached) {
-        return (span, 0);
-    }
-    let (offset, len) = task.blocks_around(offset, len);
-    let blocks = Span {
-        offset,
-        address: slot,
-        len: len as usize,
-    };
-    (blocks, skew as usize)
+/// A claim, and its place in a slot.
+struct Placed<'a> {
+    claim: Claim<'a>,
+    /// The span to read or write.
+    io: FileSpan<'a>,
+    /// The claim's own bytes within `io`.
+    data: FileSpan<'a>,
+    /// How many of those are in the slot, or will be once the copy has run.
+    filled: Result<u64>,
 }
+
+type SlotContents<'a> = SmallVec<[Placed<'a>; 2]>;
 
 /// Gives each claim whole units of `block`, the job's largest, so that all are aligned.
-fn place(claims: Claims<'_>, mut free: u64, block: u64) -> Slot<'_> {
-    let mut slot = Slot::with_capacity(claims.len());
+fn place<'a>(claims: Claims<'a>, mut free: HostSpan<'a>, block: u64) -> SlotContents<'a> {
+    let mut slot = SlotContents::with_capacity(claims.len());
     for claim in claims {
-        let (span, skew) = lay_out(claim.task(), claim.file_offset(), claim.len(), free);
-        free += (claim.file_offset() % block + claim.len()).next_multiple_of(block);
+        let (offset, len) = (claim.file_offset(), claim.len());
+        let (io, data) = lay_out(claim.task(), free, offset, len);
+        let used = (offset % block + len).next_multiple_of(block);
+        free = free.slice(used, free.len() - used);
         slot.push(Placed {
-            filled: Ok(claim.len() as usize),
             claim,
-            span,
-            skew,
+            io,
+            data,
+            filled: Ok(len),
         });
     }
     slot
 }
 
-/// One small read on the calling thread, without the cost of a job.
-pub(crate) fn read_small(task: &Task, context: &'static Context) -> Result<u64> {
-    let request = &task.request;
-    let budget = request.file.0.engine.settings().max_pinned;
-    let block = Process::get().pinned.take(context, SMALL_SLOT, budget)?;
-    let (span, skew) = lay_out(task, request.file_offset, task.len(), block.slot(0));
-    // SAFETY: the block is ours, and its two slots hold the span.
-    let read = unsafe { task.descriptor().read(task.access, span) }?;
-    let copy = Copy {
-        host: span.address + skew as u64,
-        device: request.address(),
-        len: read.saturating_sub(skew).min(task.len() as usize),
-    };
-    if copy.len > 0 {
-        task.check_buffer()?;
-        let pays = copy.len as u64 > SMALL_COPY && request.file.0.tuning.demotes;
-        if pays && task.access == Access::Cached && context.uploads_are_crowded() {
-            cache::demote(copy.host, copy.len);
-        }
-        // SAFETY: the block is ours, and the request's maker vouches for its memory.
-        unsafe { context.upload(copy) }?;
-    }
-    Ok(copy.len as u64)
-}
-
-pub(super) fn run(job: &Arc<Job>, context: &'static Context, carrier: Carrier<'_>) -> Result<()> {
-    let pace = job.pace(Route::Staged);
-    let (bytes, parts) = job.backlog(Route::Staged);
-    let small = pace.bytes <= SMALL_SLOT as u64 || (parts == 1 && bytes <= SMALL_READ / 2);
-    let slot_len = if small {
-        SMALL_SLOT
-    } else {
-        job.tuning.chunk.max(pace.bytes) as usize
-    };
-    let budget = job.engine.settings().max_pinned;
-    let block = match job.booking().and_then(|booking| booking.pinned.as_ref()) {
-        Some(provided) => provided.take()?,
-        None => Process::get().pinned.take(context, slot_len, budget)?,
-    };
-    let mut lane = Lane {
-        job,
-        carrier,
-        block,
-        // The courier reads as fast from any cache.
-        demotes: pace.demotes && job.booking().is_none(),
-    };
-    let room = pace.bytes.min(lane.block.slot_len() as u64);
-    // In a long read the link is the limit, and a thread that is ahead of it may as well nap.
-    let spin = match job.direction == Direction::Read && bytes > LONG_READ {
-        true => job.tuning.spin / 10,
-        false => job.tuning.spin,
-    };
-
-    let mut busy = [None, None];
-    let (mut index, mut step) = (0, room.min(pace.first_bytes));
-    loop {
-        lane.finish(busy[index].take(), spin);
-        let claims = job.claim(Route::Staged, step, pace.parts, |_| job.block);
-        if claims.is_empty() {
-            break;
-        }
-        step = room.min(2 * step);
-        job.recruit(Route::Staged);
-        let mut slot = place(claims, lane.block.slot(index), job.block);
-        let waits = slot.iter().any(|one| one.claim.task().waits);
-        let underway = lane.start(&mut slot);
-        busy[index] = Some((underway, slot));
-        // Where storage is the slow step, overlap gains nothing, and would hold finished parts back.
-        if !waits {
-            index ^= 1;
-        }
-    }
-    lane.finish(busy[index ^ 1].take(), job.tuning.spin);
-    Ok(())
-}
-
-struct Lane<'a> {
+/// What one thread stages a job's data with.
+struct Stager<'a> {
     job: &'a Job,
-    carrier: Carrier<'a>,
-    block: Block,
-    demotes: bool,
+    runner: &'a JobRunner,
+    copier: &'a Copier<'a>,
+    pair: &'a SlotPair,
 }
 
-impl<'a> Lane<'a> {
-    /// Reads the file if this is a read, and sends the slot's copies.
-    fn start(&mut self, slot: &mut Slot<'_>) -> Underway<'a> {
+impl<'a> Stager<'a> {
+    /// Reads the file into the slot, if the job reads, and starts the slot's copies. The copies come
+    /// first in the result, so that in a panic they end before their claims do.
+    fn start(&self, mut slot: SlotContents<'a>) -> (Pending<'a>, SlotContents<'a>) {
         if self.job.direction == Direction::Read {
-            self.fill(slot);
+            self.read(&mut slot);
         }
-        let mut copies = SmallVec::<[Copy; 16]>::new();
+        let demotes = self.runner.host_io.demotes && self.copier.uses_copy_engine();
+        let mut copies = SmallVec::<[Memcpy<'a>; 16]>::new();
         let mut previous: Option<&Task> = None;
-        for one in slot {
-            let task = one.claim.task();
-            if previous.is_none_or(|previous| previous.probe != task.probe) {
+        for placed in &mut slot {
+            let task = placed.claim.task();
+            if previous.is_none_or(|previous| previous.identity != task.identity) {
                 if let Err(error) = task.check_buffer() {
-                    one.filled = Err(error);
+                    placed.filled = Err(error);
                     continue;
                 }
             }
-            let Copy { host, device, len } = one.copy();
+            if demotes {
+                arch::demote(placed.data.memory);
+            }
             // One copy must not span two allocations, even if they touch.
-            let joins = |last: &&mut Copy| {
-                previous.is_some_and(|previous| previous.allocation == task.allocation)
-                    && (last.host + last.len as u64, last.device + last.len as u64)
-                        == (host, device)
-            };
-            match copies.last_mut().filter(joins) {
-                Some(last) => last.len += len,
-                None => copies.push(Copy { host, device, len }),
+            let may_join =
+                previous.is_some_and(|previous| previous.allocation_start == task.allocation_start);
+            let copy = self.copy_for(placed);
+            if !(may_join && copies.last_mut().is_some_and(|last| last.join(&copy))) {
+                copies.push(copy);
             }
             previous = Some(task);
         }
-
-        if self.demotes {
-            (copies.iter()).for_each(|copy| cache::demote(copy.host, copy.len));
-        }
-        // SAFETY: the slot is left alone until `finish`, and the requests' makers vouch for their
-        // memory until we settle them there.
-        unsafe { self.carrier.send(&self.block, &copies) }
+        (self.copier.start(&copies), slot)
     }
 
-    /// Waits for the slot's copies, writes the file if this is a write, and settles the claims.
-    fn finish(&self, busy: Option<(Underway<'_>, Slot<'a>)>, spin: Duration) {
-        let Some((underway, slot)) = busy else {
+    /// Waits for a slot's copies, writes the file if the job writes, and completes the claims.
+    fn finish(&self, in_flight: Option<(Pending<'a>, SlotContents<'a>)>, spin: Duration) {
+        let Some((pending, slot)) = in_flight else {
             return;
         };
-        let (copied, shared) = (underway.wait(spin), slot.len() > 1);
-        let mut settlement = Settlement::new(self.job);
-        for one in slot {
+        let (copied, is_shared) = (pending.wait(spin), slot.len() > 1);
+        // Dropping this at the end reports the requests that have finished, all at once.
+        let mut finished = FinishedRequests::new(self.job);
+        for placed in slot {
             let copied = match &copied {
-                // Finds out whose copy is at fault, so that it fails alone.
-                Err(_) if shared => self.copy_again(&one, spin),
-                copied => copied.clone().map_err(Into::into),
+                // Each copy is tried again alone, so that only the one at fault fails.
+                Err(_) if is_shared => self.copy_again(&placed, spin),
+                copied => copied.clone().map_err(Error::from),
             };
-            let moved = copied.and(one.filled).and_then(|filled| {
+            let moved = copied.and(placed.filled).and_then(|filled| {
                 if self.job.direction == Direction::Write {
-                    let descriptor = one.claim.task().descriptor();
-                    self.job.write_mapping.write(descriptor, one.span)?;
+                    let descriptor = &placed.claim.task().file.descriptor;
+                    self.runner.writes.write(descriptor, placed.io)?;
                 }
-                Ok(filled as u64)
+                Ok(filled)
             });
-            settlement.add(one.claim, moved);
+            finished.add(placed.claim, moved);
         }
     }
 
-    fn copy_again(&self, one: &Placed<'_>, spin: Duration) -> Result<()> {
-        one.claim.task().check_buffer()?;
-        // SAFETY: as in `start`.
-        Ok(unsafe { self.carrier.send(&self.block, &[one.copy()]) }.wait(spin)?)
+    fn copy_for(&self, placed: &Placed<'a>) -> Memcpy<'a> {
+        let len = *placed.filled.as_ref().unwrap_or(&0);
+        let (host, device) = (placed.data.memory.slice(0, len), placed.claim.device_span());
+        self.pair.pinned().memcpy(self.job.direction, host, device)
     }
 
-    /// Reads every span. Several get a first try that does not wait, so that the disk sees them all.
-    fn fill(&mut self, placed: &mut [Placed<'_>]) {
-        let mut done = SmallVec::<[usize; 16]>::from_elem(0, placed.len());
-        if placed.len() > 1 {
-            self.try_together(placed, &mut done);
-        }
-        for (one, done) in placed.iter_mut().zip(done) {
-            let task = one.claim.task();
-            // After a short try, start over: `O_DIRECT` cannot resume inside a block.
-            let read = match done == one.span.len {
-                true => Ok(done),
-                // SAFETY: the span lies in our slot.
-                false => unsafe { task.descriptor().read(task.access, one.span) },
-            };
-            let own = |read: usize| read.saturating_sub(one.skew).min(one.claim.len() as usize);
-            one.filled = read.map(own).map_err(Into::into);
-        }
+    fn copy_again(&self, placed: &Placed<'a>, spin: Duration) -> Result<()> {
+        placed.claim.task().check_buffer()?;
+        Ok(self.copier.start(&[self.copy_for(placed)]).wait(spin)?)
     }
 
-    fn try_together(&mut self, placed: &[Placed<'_>], done: &mut [usize]) {
-        let mut uncached = Vec::new();
-        let mut twinned = Vec::new();
-        for (index, one) in placed.iter().enumerate() {
-            let (task, descriptor) = (one.claim.task(), one.claim.task().descriptor());
-            match (task.access, descriptor.access()) {
-                (Access::Uncached, _) => uncached.push((index, (descriptor.fd, one.span))),
-                (Access::Cached, Access::Uncached) => {
-                    twinned.extend(descriptor.twin().map(|twin| (index, (twin, one.span))));
-                }
-                _ if descriptor.can_read_without_waiting() => {
-                    // SAFETY: the span lies in our slot.
-                    done[index] =
-                        unsafe { read_without_waiting(descriptor.fd, one.span) }.unwrap_or(0);
-                }
-                _ => {}
-            }
-        }
-        let (mut indices, reads): (Vec<_>, Vec<_>) = twinned.into_iter().unzip();
-        // SAFETY: the spans lie in our slot, and their files outlive the call.
-        let mut counts = unsafe { Process::get().private_table.read_each(reads) };
-
-        let engine = &self.job.engine;
-        if let Some(kept) = self
-            .block
-            .ring()
-            .filter(|_| uncached.len() > 1 && engine.uses_io_uring())
-        {
-            if let Some(ring) = kept.take().or_else(|| Ring::new().ok()) {
-                let (more, reads): (Vec<_>, Vec<_>) = uncached.into_iter().unzip();
-                // SAFETY: the spans lie in our slot.
-                let (read, ring) = unsafe { ring.read(&reads) };
-                *kept = ring;
-                indices.extend(more);
-                counts.extend(read);
-            }
-        }
-        for (index, count) in indices.into_iter().zip(counts) {
-            done[index] = count;
+    /// Fills a slot from its claims' files.
+    fn read(&self, slot: &mut SlotContents<'a>) {
+        let describe = |placed: &Placed<'a>| {
+            let task = placed.claim.task();
+            (&task.file.descriptor, task.path.access, placed.io)
+        };
+        let reads: SmallVec<[_; 16]> = slot.iter().map(describe).collect();
+        let mut ring = self.pair.ring().borrow_mut();
+        let counts = read_each(&reads, &self.job.tuning, &mut ring);
+        for (placed, count) in slot.iter_mut().zip(counts) {
+            let filled = count.map(|count| placed.data.share_of(placed.io, count));
+            placed.filled = filled.map_err(Error::from);
         }
     }
 }

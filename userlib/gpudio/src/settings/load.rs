@@ -90,6 +90,7 @@ pub struct Loaded {
     /// The settings that the engine reads.
     pub settings: Settings,
     /// One entry for each of [`KEYS`], in that order.
+    #[doc(hidden)]
     pub entries: Vec<Entry>,
     /// The settings file, if there was one.
     pub file: Option<PathBuf>,
@@ -149,6 +150,7 @@ impl Default for Loaded {
 
 impl Loaded {
     /// Reads `file`, which may be missing, and the variables that `lookup` knows.
+    #[doc(hidden)]
     pub fn from_sources(
         file: Option<&Path>,
         lookup: impl Fn(&str) -> Option<OsString>,
@@ -181,6 +183,7 @@ impl Loaded {
     }
 
     /// The entry of the key with this name.
+    #[doc(hidden)]
     pub fn get(&self, name: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.key.name == name)
     }

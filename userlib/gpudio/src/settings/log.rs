@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
-use tracing::level_filters::LevelFilter;
 
 /// How much to log; each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -37,17 +36,6 @@ impl Level {
             "DEBUG" => Level::Debug,
             "TRACE" => Level::Trace,
             _ => Level::Error,
-        }
-    }
-
-    /// The same level as a `tracing` filter.
-    pub(crate) fn filter(self) -> LevelFilter {
-        match self {
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
-            Level::Debug => LevelFilter::DEBUG,
-            Level::Trace => LevelFilter::TRACE,
         }
     }
 }

@@ -1,30 +1,29 @@
 //! Settings: from the program, then the environment, then `cufile.json`, then the defaults.
 //!
 //! [`Settings`] is what the engine reads. [`Settings::load`] returns it inside a [`Loaded`], which
-//! also has an [`Entry`] for each [`Key`]: the key's [`Value`], and the [`Origin`] that set it. A
-//! key is one of gpudio's own or one of NVIDIA's, and several keys may steer one field.
+//! also has each key's value, and the [`Origin`] that set it. A key is one of gpudio's own or one of
+//! NVIDIA's, and several keys may steer one field.
 
 mod document;
-mod keys;
-mod load;
+pub(crate) mod keys;
+pub(crate) mod load;
 mod log;
-mod save;
+pub(crate) mod save;
 #[cfg(test)]
 mod tests;
-mod value;
+pub(crate) mod value;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use crate::Route;
+use crate::types::Route;
 
-pub use keys::{IGNORED_KEYS, KEYS, Key, NEWEST_CUFILE};
-pub use load::{Entry, Loaded, Origin, file_path, variable};
+use load::{file_path, variable};
+
+pub use load::{Loaded, Origin};
 pub use log::{Level, LogSettings};
-pub use save::save_tuning;
-pub use value::{Kind, Value};
 
 const MIB: u64 = 1 << 20;
 
@@ -137,7 +136,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads the environment and the settings file ([`file_path`]), which may be missing.
+    /// Reads the environment and the settings file (`CUFILE_ENV_PATH_JSON`, or else
+    /// `/etc/cufile.json`), which may be missing.
     pub fn load() -> Result<Loaded, SettingsError> {
         let mut loaded = Loaded::from_sources(Some(&file_path()), variable)?;
         let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());

@@ -6,7 +6,8 @@ use std::path::Path;
 use gpudio_host::replace::Target;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 
-use super::{Loaded, MountTuning, SettingsError, Value, document};
+use super::value::Value;
+use super::{Loaded, MountTuning, SettingsError, document};
 
 /// Adds or replaces the tuning of one mount in the settings file at `path`, which may be missing.
 ///

@@ -3,6 +3,9 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
+use super::keys::{IGNORED_KEYS, KEYS};
+use super::save::save_tuning;
+use super::value::{Kind, Value};
 use super::*;
 
 const CLEAN: &str = r#"{

@@ -5,25 +5,37 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crossbeam_utils::CachePadded;
+
 use super::{Count, Snapshot, Traffic, Transfer};
-use crate::{Direction, Reason, Route};
+use crate::types::{Direction, Reason, Route};
 
 const PER_DIRECTION: usize = 2 + 2 * Route::ALL.len();
 const REASONS: usize = 2 * PER_DIRECTION;
-const LEN: usize = REASONS + 2 * Reason::ALL.len();
+/// The number of counters in a block, rounded up so that no two blocks share 128 bytes of cache.
+pub(super) const BLOCK_LEN: usize = (REASONS + 2 * Reason::COUNT).next_multiple_of(16);
 
-/// All zeros is a valid, empty block.
-#[repr(C, align(128))]
-pub(crate) struct Counters([AtomicU64; LEN]);
+/// A block of counters, wherever it lies. All zeros is a valid, empty block.
+#[derive(Clone, Copy)]
+pub(crate) struct Counters<'a>(pub(super) &'a [AtomicU64]);
 
-impl Default for Counters {
+/// A block of counters in this process's own memory.
+pub(crate) struct OwnedCounters(CachePadded<[AtomicU64; BLOCK_LEN]>);
+
+impl Default for OwnedCounters {
     fn default() -> Self {
-        Counters([const { AtomicU64::new(0) }; LEN])
+        OwnedCounters(CachePadded::new([const { AtomicU64::new(0) }; BLOCK_LEN]))
     }
 }
 
-impl Counters {
-    /// Counts a request so many times; `None` if it failed.
+impl OwnedCounters {
+    pub(crate) fn get(&self) -> Counters<'_> {
+        Counters(&*self.0)
+    }
+}
+
+impl Counters<'_> {
+    /// Counts `times` equal requests. The transfer is `None` if they failed.
     pub(crate) fn record(&self, direction: Direction, transfer: Option<&Transfer>, times: u64) {
         let base = direction as usize * PER_DIRECTION;
         let Some(transfer) = transfer else {
@@ -47,8 +59,8 @@ impl Counters {
     }
 
     /// Adds these counts to another block, and zeroes them here.
-    pub(crate) fn move_into(&self, other: &Counters) {
-        for (from, to) in self.0.iter().zip(&other.0) {
+    pub(super) fn move_into(&self, other: Counters<'_>) {
+        for (from, to) in self.0.iter().zip(other.0) {
             to.fetch_add(from.swap(0, Relaxed), Relaxed);
         }
     }
@@ -61,7 +73,7 @@ impl Counters {
     pub(crate) fn snapshot(&self) -> Snapshot {
         let values: Vec<u64> = self.0.iter().map(|value| value.load(Relaxed)).collect();
         let routes: Vec<_> = Route::ALL.iter().copied().map(Some).collect();
-        decode(&values, &routes, Reason::ALL)
+        decode(&values, &routes, &Vec::from_iter(Reason::all()))
     }
 }
 

@@ -1,11 +1,8 @@
 //! Bytes per route, and the reasons for each fallback: for a request, a file and a process.
-//!
-//! Each process publishes its counters in shared memory, which [`processes`] finds through
-//! `/proc`. With `GPUDIO_REPORT_DIR` set they lie in a file in that folder instead, which outlasts
-//! the process however it ends; [`read_dir`] reads those.
 
 mod counters;
-mod published;
+pub(crate) mod published;
+pub(crate) mod reader;
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -13,11 +10,10 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Direction, Reason, Route};
+use crate::types::{Direction, Reason, Route};
 
-pub(crate) use counters::Counters;
-pub(crate) use published::Published;
-pub use published::{ProcessStats, REPORT_DIR_VARIABLE, processes, read_dir};
+pub(crate) use counters::OwnedCounters;
+pub(crate) use published::record_for_process;
 
 /// What one request did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,7 +34,7 @@ pub struct Share {
     pub route: Route,
     /// Why it was not `direct`. `None` for `direct` and `host`.
     pub reason: Option<Reason>,
-    /// How many.
+    /// The number of bytes.
     pub bytes: u64,
 }
 
@@ -81,7 +77,7 @@ impl Transfer {
     }
 }
 
-/// Bytes, and the requests that had any.
+/// A number of bytes, and of the requests that moved them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -110,9 +106,9 @@ pub struct Traffic {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// File to buffer.
+    /// The reads, from file to buffer.
     pub read: Traffic,
-    /// Buffer to file.
+    /// The writes, from buffer to file.
     pub write: Traffic,
     /// The reasons that occurred, in both directions.
     pub reasons: BTreeMap<Reason, Count>,

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, OsString, c_void};
 use std::fs;
 use std::io::{Error, ErrorKind, Result};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
 use super::proc_field;
+use super::sync::catch_panic;
 
 /// What a thread of ours is for. Its name in `ps` says so.
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(super) enum Role {
     Worker,
     PrivateTable,
     Watchdog,
@@ -29,8 +29,8 @@ impl Role {
     }
 }
 
-/// Raised by the thread's own faults. Blocked, they would kill the process without a call of the
-/// program's crash reporter or seccomp handler.
+/// The signals that a thread's own faults raise. If they were blocked, they would kill the process
+/// without a call of the program's crash reporter or seccomp handler.
 const FAULTS: [i32; 6] = [
     libc::SIGSEGV,
     libc::SIGBUS,
@@ -42,8 +42,8 @@ const FAULTS: [i32; 6] = [
 
 /// Starts a detached thread that takes none of the process's signals.
 ///
-/// Not through `std`, which needs thread-local state that is gone when `atexit` handlers run.
-pub(crate) fn spawn(role: Role, body: impl FnOnce() + Send + 'static) -> Result<()> {
+/// `std::thread` will not do: it needs thread-local state that is gone when `atexit` handlers run.
+pub(super) fn spawn(role: Role, body: impl FnOnce() + Send + 'static) -> Result<()> {
     type Start = (Role, Box<dyn FnOnce() + Send>);
 
     extern "C" fn run(start: *mut c_void) -> *mut c_void {
@@ -53,7 +53,7 @@ pub(crate) fn spawn(role: Role, body: impl FnOnce() + Send + 'static) -> Result<
             libc::prctl(libc::PR_SET_NAME, role.name().as_ptr());
             body
         };
-        let _ = catch_unwind(AssertUnwindSafe(body));
+        catch_panic(body);
         null_mut()
     }
 
@@ -82,8 +82,8 @@ pub(crate) fn spawn(role: Role, body: impl FnOnce() + Send + 'static) -> Result<
 const STATUS: &str = "/proc/self/status";
 
 /// Whether `main` has left by `pthread_exit`, and all of the program's other threads have ended.
-pub(crate) fn only_ours_remain() -> bool {
-    // The link goes with the main thread. Asking for it takes none of the program's descriptors.
+pub(super) fn only_ours_remain() -> bool {
+    // This link vanishes with the main thread, and reading it takes none of the program's descriptors.
     if !fs::read_link("/proc/self/cwd").is_err_and(|error| error.kind() == ErrorKind::NotFound)
         || !proc_field(STATUS, "State:").is_some_and(|state| state.starts_with('Z'))
     {

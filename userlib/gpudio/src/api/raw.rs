@@ -1,0 +1,218 @@
+//! The API's one door for `unsafe`: every call by which a caller lends memory, a descriptor or a
+//! stream. Each turns the caller's promise into a type, so that the layers below are safe code.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
+
+use super::{Engine, Extent, File, Placement, Registered, Request, StreamOp};
+use crate::cuda::{BorrowedStream, DeviceBuffer, PinnedBuffer, RawStream};
+use crate::error::{Error, Result};
+use crate::stats::Transfer;
+use crate::submit::stream::{self, StreamRequest};
+use crate::submit::{self, Operation, batch};
+use crate::types::{CallerMemory, Direction};
+
+impl Request {
+    /// A request for `len` bytes at `base + buffer_offset`.
+    ///
+    /// If `base` is the start of a registration, the range must stay within it.
+    ///
+    /// # Safety
+    ///
+    /// From when the request is run or submitted until it has its result, the range must be valid
+    /// memory that nothing else writes, nor reads if this is a read.
+    pub unsafe fn new(
+        file: &File,
+        direction: Direction,
+        file_offset: u64,
+        base: u64,
+        buffer_offset: u64,
+        len: u64,
+    ) -> Request {
+        Request(Operation {
+            file: Arc::clone(&file.0),
+            direction,
+            file_offset,
+            // SAFETY: the caller vouches for the range.
+            memory: unsafe { CallerMemory::new(base, buffer_offset, len) },
+            forced: None,
+            cancel: None,
+        })
+    }
+}
+
+impl Engine {
+    /// Uses a descriptor that the caller keeps. Its offset, flags and locks stay as they are.
+    ///
+    /// # Safety
+    ///
+    /// `fd` must stay open, with the same flags, while the file is used.
+    pub unsafe fn borrow_fd(&self, fd: RawFd) -> Result<File> {
+        if fd < 0 {
+            return Err(Error::errno(libc::EBADF));
+        }
+        // SAFETY: the caller keeps the descriptor open.
+        self.file_for(unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    /// Loads the kernel that stream requests need into the stream's context.
+    ///
+    /// Like any kernel's first launch, this waits for the context's running work. Without this
+    /// call, the context's first [`enqueue`](Self::enqueue) does so.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be live, or a default stream.
+    pub unsafe fn prepare_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        stream::load_kernel(unsafe { BorrowedStream::new(stream) })
+    }
+
+    /// Queues a request on a CUDA stream, and returns. It starts once the stream's earlier work has
+    /// finished, and later work waits for it. On an error, neither closure is called.
+    ///
+    /// Where the kernel cannot be used, as without pinned memory, the call waits for the stream and
+    /// for the request.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be live, or a default stream. The buffer must be allocated by now, and from the
+    /// call of `resolve` until that of `done` its range must be as [`Request::new`] demands.
+    pub unsafe fn enqueue<Resolve, Done>(
+        &self,
+        stream: RawStream,
+        op: StreamOp<Resolve, Done>,
+    ) -> Result<()>
+    where
+        Resolve: FnOnce() -> Result<Extent> + Send + 'static,
+        Done: FnOnce(Result<Transfer>) + Send + 'static,
+    {
+        let (file, direction, base) = (op.file.clone(), op.direction, op.base);
+        let resolve = move || {
+            let extent = (op.resolve)()?;
+            let (at, from, len) = (extent.file_offset, extent.buffer_offset, extent.len);
+            // SAFETY: the caller vouches for the range from now until `done` is called.
+            Ok(unsafe { Request::new(&file, direction, at, base, from, len) }.0)
+        };
+        let request = StreamRequest {
+            file: op.file.0,
+            direction,
+            base,
+            expected_len: op.expected_len,
+            resolve: Box::new(resolve),
+            done: Box::new(op.done),
+        };
+        // SAFETY: the caller vouches for the stream, which is not used after this call.
+        stream::enqueue(unsafe { BorrowedStream::new(stream) }, request)
+    }
+}
+
+/// Memory on the host or on a GPU that a request can use.
+///
+/// # Safety
+///
+/// The range must be valid, for any bytes, while the buffer is borrowed, and an exclusive borrow
+/// must give exclusive access to it.
+pub unsafe trait Buffer {
+    /// The buffer's address and length, for a request that only reads the memory.
+    fn range(&self) -> (u64, u64);
+
+    /// The buffer's address and length, for a request that fills it.
+    fn range_mut(&mut self) -> (u64, u64) {
+        self.range()
+    }
+}
+
+macro_rules! host_buffers {
+    ($($type:ty),*) => {$(
+        // SAFETY: the type is a slice of bytes.
+        unsafe impl Buffer for $type {
+            fn range(&self) -> (u64, u64) {
+                (self.as_ptr() as u64, self.len() as u64)
+            }
+
+            fn range_mut(&mut self) -> (u64, u64) {
+                (self.as_mut_ptr() as u64, self.len() as u64)
+            }
+        }
+    )*};
+}
+
+host_buffers!([u8], Vec<u8>, PinnedBuffer);
+
+// SAFETY: a device buffer owns its memory.
+unsafe impl Buffer for DeviceBuffer {
+    fn range(&self) -> (u64, u64) {
+        (self.address(), self.len() as u64)
+    }
+}
+
+// SAFETY: it owns a buffer, and passes both calls on to that.
+unsafe impl<B: Buffer> Buffer for Registered<B> {
+    fn range(&self) -> (u64, u64) {
+        self.buffer.range()
+    }
+
+    fn range_mut(&mut self) -> (u64, u64) {
+        self.buffer.range_mut()
+    }
+}
+
+/// The address and length of a [`Buffer`] that stays borrowed until the call returns.
+type Borrowed = (u64, u64);
+
+impl File {
+    /// Fills a buffer from `offset`. The read is short only at the end of the file.
+    pub fn read_at(&self, buffer: &mut (impl Buffer + ?Sized), offset: u64) -> Result<Transfer> {
+        self.run_whole(Direction::Read, buffer.range_mut(), offset)
+    }
+
+    /// Writes all of a buffer at `offset`.
+    pub fn write_at(&self, buffer: &(impl Buffer + ?Sized), offset: u64) -> Result<Transfer> {
+        self.run_whole(Direction::Write, buffer.range(), offset)
+    }
+
+    /// Fills ranges of a buffer side by side. Each has its own result. Where ranges overlap, the
+    /// bytes are those of either.
+    pub fn read_ranges(
+        &self,
+        buffer: &mut (impl Buffer + ?Sized),
+        ranges: &[Placement],
+    ) -> Result<Vec<Result<Transfer>>> {
+        self.run_ranges(Direction::Read, buffer.range_mut(), ranges)
+    }
+
+    /// Writes ranges of a buffer side by side. Each has its own result.
+    pub fn write_ranges(
+        &self,
+        buffer: &(impl Buffer + ?Sized),
+        ranges: &[Placement],
+    ) -> Result<Vec<Result<Transfer>>> {
+        self.run_ranges(Direction::Write, buffer.range(), ranges)
+    }
+
+    fn run_whole(&self, direction: Direction, buffer: Borrowed, offset: u64) -> Result<Transfer> {
+        // SAFETY: the borrow covers the range until the request has its result.
+        submit::run(unsafe { Request::new(self, direction, offset, buffer.0, 0, buffer.1) }.0)
+    }
+
+    fn run_ranges(
+        &self,
+        direction: Direction,
+        (address, len): Borrowed,
+        ranges: &[Placement],
+    ) -> Result<Vec<Result<Transfer>>> {
+        let fits = |one: &Placement| one.buffer.start <= one.buffer.end && one.buffer.end <= len;
+        if !ranges.iter().all(fits) {
+            return Err(Error::OutOfRange);
+        }
+        let ops = ranges.iter().map(|one| {
+            let (start, len) = (one.buffer.start, one.buffer.end - one.buffer.start);
+            // SAFETY: the range lies in the buffer, which stays borrowed until we return.
+            unsafe { Request::new(self, direction, one.file_offset, address, start, len) }.0
+        });
+        let mut results = Vec::new();
+        batch::run_all(ops, &mut results);
+        Ok(results)
+    }
+}

@@ -1,0 +1,24 @@
+//! The scheduler, which shares out planned work among threads. It moves no data itself.
+//!
+//! The units of work nest like this:
+//!
+//! - A [`Task`] is one request, with the *pieces* that the planner has cut it into, one route each.
+//! - A [`Job`] is the tasks that are worked on together. It queues their pieces by route.
+//! - A [`Claim`] is a piece, or a stretch of one, that one thread has taken from such a queue.
+//!
+//! A job is given a [`Runner`], which claims pieces and moves their bytes. [`Chunking`] says how
+//! much a thread claims at once, and how many threads join in.
+
+mod chunking;
+mod claim;
+mod job;
+mod last_block;
+mod queue;
+mod task;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use chunking::{Chunking, LONG_READ};
+pub(crate) use claim::{Claim, Claims, FinishedRequests};
+pub(crate) use job::{Job, Runner};
+pub(crate) use task::{IoPath, Report, Results, Task};

@@ -1,0 +1,98 @@
+//! The steps from a request to its task: validate, locate, probe and plan.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use gpudio_host::Filesystem;
+use rustix::fs::OFlags;
+
+use super::locate::{Location, LookupCache};
+use super::probe::probe;
+use crate::error::{Error, Result};
+use crate::file::OpenFile;
+use crate::plan::plan;
+use crate::sched::Task;
+use crate::sys;
+use crate::types::{CallerMemory, Direction, Route};
+
+/// A request as the caller made it, before anything has been checked.
+#[derive(Clone)]
+pub(crate) struct Operation {
+    pub file: Arc<OpenFile>,
+    pub direction: Direction,
+    pub file_offset: u64,
+    pub memory: CallerMemory,
+    /// The route to take wherever that is possible, whatever the settings say.
+    pub forced: Option<Route>,
+    /// The caller's flag for cancelling the request.
+    pub cancel: Option<Arc<AtomicBool>>,
+}
+
+/// Makes the task for the request at `index` of a batch. A failure is counted here.
+///
+/// `locate` finds out what memory lies at a range of addresses. It is the entry point's choice,
+/// because a stream request may not ask CUDA.
+pub(super) fn prepare(
+    op: Operation,
+    index: usize,
+    cache: &mut LookupCache,
+    locate: impl FnOnce(&Operation, Range<u64>, &mut LookupCache) -> Result<Location>,
+) -> Result<Task> {
+    let steps = || {
+        let addresses = validate(&op)?;
+        let location = if addresses.is_empty() {
+            Location::default()
+        } else {
+            locate(&op, addresses.clone(), cache)?
+        };
+        let (facts, path) = probe(&op, addresses.start, &location, cache);
+        let pieces = plan(&facts).map_err(Error::CompatModeOff)?;
+        Ok((location, path, pieces))
+    };
+    let count_failure = |error: &Error| op.file.record(op.direction, Err(error), 1);
+    let (location, path, pieces) = steps().inspect_err(count_failure)?;
+    Ok(Task {
+        index,
+        file: op.file,
+        direction: op.direction,
+        file_offset: op.file_offset,
+        memory: op.memory,
+        cancel: op.cancel,
+        context: location.context,
+        allocation_start: location.allocation_start,
+        identity: location.identity,
+        pieces,
+        path,
+        progress: Default::default(),
+    })
+}
+
+/// Checks a request against its file, and returns the addresses of its memory.
+fn validate(op: &Operation) -> Result<Range<u64>> {
+    let (facts, writes, len) = (
+        op.file.facts,
+        op.direction == Direction::Write,
+        op.memory.len(),
+    );
+    if (writes && !facts.writable) || (!writes && !facts.readable) {
+        return Err(Error::errno(libc::EBADF));
+    }
+    // The flag is read each time: if it was set after registration, the bytes would go elsewhere.
+    if writes && rustix::fs::fcntl_getfl(op.file.descriptor.as_fd())?.contains(OFlags::APPEND) {
+        return Err(Error::AppendOnly);
+    }
+    let end = op.file_offset.checked_add(len);
+    let end = end.filter(|&end| end <= i64::MAX as u64);
+    let end = end.ok_or(Error::InvalidSize)?;
+    if len == 0 {
+        return Ok(0..0);
+    }
+    // Past the limit the kernel would raise SIGXFSZ, and whether that ended the program would
+    // depend on the thread that met the limit.
+    if writes && facts.filesystem != Filesystem::Block && !sys::may_grow_files_to(end) {
+        return Err(Error::errno(libc::EFBIG));
+    }
+    op.memory.range().ok_or(Error::OutOfRange)
+}
