@@ -52,6 +52,17 @@ def test_an_export_that_failed_for_lack_of_memory_is_tried_again(folder, rng):
         assert file.reasons() <= {"export_failed"}
 
 
+def test_a_failed_copy_from_the_relay_buffer_fails_one_entry_of_a_batch(folder, rng):
+    size, count = 4096, 8
+    path = cold_file(folder / "file", rng.randbytes(size * count))
+    with Session(route="relay") as session:
+        file, buffer = session.open(path, os.O_RDONLY | os.O_DIRECT), session.buffer(size * count)
+        # The first failure is that of all copies together, and the second that of the first alone.
+        session.cuda.fail("cuMemcpyDtoDAsync", times=2)
+        assert sorted(file.read_batch(buffer, size, count)) == [-5011] + [size] * (count - 1)
+        assert file.routes("read") == {"relay": size * (count - 1)}
+
+
 def test_destroyed_contexts_give_their_relay_buffers_back(folder, rng):
     gpu, used = os.environ["LAB_GPUS"].split()[0], []
     registered = Path("/sys/kernel/gpudio/gpus", gpu, "registered_bytes")

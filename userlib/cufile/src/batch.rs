@@ -57,7 +57,7 @@ struct Batch {
 struct Submitted {
     cookie: usize,
     /// The entry's file. It is given up with the entry's event, so that deregistering a file waits
-    /// for no other file's entries.
+    /// for no other file's entries. `None` therefore means that the entry has been answered.
     handle: Mutex<Option<Arc<Handle>>>,
     timed: Option<Timed>,
 }

@@ -19,6 +19,7 @@ use crate::tokens::Token;
 const FIXED_BUFFER_OFFSET: c_uint = 1;
 const FIXED_FILE_OFFSET: c_uint = 2;
 const FIXED_SIZE: c_uint = 4;
+/// The three above, and `CU_FILE_STREAM_PAGE_ALIGNED_INPUTS`, a hint that is ignored.
 const ALL_FLAGS: c_uint = 0xf;
 
 /// A place in host memory that the caller keeps valid until the stream has passed the operation.
@@ -48,6 +49,7 @@ impl<T> Lent<T> {
 }
 
 /// A size or offset, which is read at the call if the stream's flags fix it, and else at its turn.
+/// The size is always read at the call too, as a hint.
 enum Argument<T> {
     Fixed(T),
     Late(Lent<T>),

@@ -29,6 +29,7 @@ impl Token {
     }
 }
 
+/// A value in a [`TokenTable`], with its token.
 pub struct Entry<T> {
     pub token: Token,
     value: T,

@@ -6,7 +6,7 @@ use super::File;
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use crate::plan::{Piece, plan};
-use crate::submit::{dma_alignment, file_facts};
+use crate::submit::{dma_alignment, planner_facts};
 use crate::types::{Direction, Reason, Route};
 
 /// What the planner would do with a request.
@@ -32,7 +32,7 @@ impl File {
         let (file, len) = (&self.0, len.clamp(1, i64::MAX as u64));
         let forced = file.tuning.forced;
         let dma = dma_alignment(file, gpu, direction, forced);
-        let mut facts = file_facts(file, direction, (0, len), dma, forced);
+        let mut facts = planner_facts(file, direction, (0, len), dma, forced);
         if facts.len == 0 {
             // An empty file is explained as it would be with data.
             (facts.len, facts.file_size) = (len, None);

@@ -38,7 +38,7 @@ impl fmt::Debug for Request {
     }
 }
 
-/// The part of a stream request that may be decided as late as its turn.
+/// A request's offsets and length. A stream request may decide them as late as its turn.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
     /// The offset in the file.

@@ -39,8 +39,8 @@ impl CopyResources {
         }
     }
 
-    /// Two pinned slots, of `len` bytes each if those can be had, and else of at least
-    /// [`SMALL_SLOT`]. `budget` is the limit on all pinned memory.
+    /// Two slots. On demand they have `len` bytes each if `budget`, the limit on all pinned memory,
+    /// allows, and else at least [`SMALL_SLOT`]. A stream request's always have [`STREAM_SLOT`].
     pub(crate) fn slots(
         &self,
         context: &'static Context,

@@ -6,6 +6,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::driver::Driver;
 use super::{Allocation, Context, ContextGuard, Error, Memcpy, abi};
 use crate::sys::map::Map;
 use crate::types::{DeviceSpan, Direction, HostSpan};
@@ -101,10 +102,11 @@ impl PinnedMap {
 }
 
 /// Makes no CUDA call. Memory that is still pinned stays mapped, because CUDA would take whatever
-/// came to lie at its address for the old pages.
+/// came to lie at its address for the old pages. A forked child, which never got the mapping, may
+/// have something else there.
 impl Drop for PinnedMap {
     fn drop(&mut self) {
-        if self.pinned_by.is_none_or(Context::is_halted) {
+        if self.pinned_by.is_none_or(Context::is_halted) && Driver::get().is_ok() {
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.map) };
         }

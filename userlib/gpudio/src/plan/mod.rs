@@ -56,7 +56,7 @@ pub(crate) struct Facts<'a> {
     pub dma: Result<DmaAlignment, Reason>,
     /// The buffer's addresses that the module has mapped for DMA, or why there are none.
     pub dma_range: Result<Range<u64>, Reason>,
-    /// Whether the page cache holds the range.
+    /// Whether samples show the range to be in the page cache. It is false if nobody has asked.
     pub cached: bool,
     /// Whether the GPU can copy from this file's page cache, and whether that is fast.
     pub mappable: bool,

@@ -82,18 +82,16 @@ fn copy_in<'a>(
     copier: &Copier<'_>,
     placed: Vec<(Dma<'a>, Claim<'a>)>,
 ) -> Vec<(Dma<'a>, Claim<'a>)> {
-    let (mut ready, mut copies) = (Vec::new(), Vec::new());
-    for (dma, claim) in placed {
-        if let Err(error) = claim.task().check_buffer() {
-            claim.complete(Err(error));
-            continue;
-        }
-        copies.push(Memcpy::on_device(dma.memory, claim.device_span()));
-        ready.push((dma, claim));
-    }
-    if let Err(error) = copier.start(&copies).wait(SPIN) {
-        for (_, claim) in ready.drain(..) {
-            claim.complete(Err(error.clone().into()));
+    let copy_for = |(dma, claim): &(Dma<'a>, Claim<'a>)| {
+        let copy = Memcpy::on_device(dma.memory, claim.device_span());
+        (claim.task(), copy)
+    };
+    let copied = copy_each(copier, &Vec::from_iter(placed.iter().map(copy_for)));
+    let mut ready = Vec::new();
+    for ((dma, claim), copied) in placed.into_iter().zip(copied) {
+        match copied {
+            Ok(()) => ready.push((dma, claim)),
+            Err(error) => claim.complete(Err(error)),
         }
     }
     ready
@@ -109,18 +107,33 @@ fn copy_out_and_complete(
     let (mut copies, mut waiting) = (Vec::new(), Vec::new());
     for (dma, claim, result) in ended {
         let skew = claim.file_offset() - dma.file_offset;
-        let mut is_ready = finish_on_gpu(direction, copier, &dma, &result);
         if direction == Direction::Read {
-            is_ready = is_ready.and_then(|()| claim.task().check_buffer());
             let arrived = dma.memory.slice(skew, result.len.saturating_sub(skew));
             let copy = Memcpy::on_device(claim.device_span(), arrived);
-            copies.extend(is_ready.is_ok().then_some(copy));
+            copies.push((claim.task(), copy));
         }
-        waiting.push((claim, skew, result, is_ready));
+        let finished = finish_on_gpu(direction, copier, &dma, &result);
+        waiting.push((claim, skew, result, finished));
     }
-    let copied = copier.start(&copies).wait(SPIN);
-    for (claim, skew, result, is_ready) in waiting {
-        let copied = copied.clone().map_err(Error::from);
-        complete(claim, skew, result, is_ready.and(copied));
+    let mut copied = copy_each(copier, &copies).into_iter();
+    for (claim, skew, result, finished) in waiting {
+        let copied = copied.next().unwrap_or(Ok(()));
+        complete(claim, skew, result, finished.and(copied));
     }
+}
+
+/// Runs a copy for each task whose buffer is still there, and returns their results. They go
+/// together. If that fails, each is tried alone, so that only the one at fault fails.
+fn copy_each(copier: &Copier<'_>, copies: &[(&Task, Memcpy<'_>)]) -> Vec<Result<()>> {
+    let run = |group: &[(&Task, Memcpy<'_>)]| -> Result<()> {
+        let checked = group
+            .iter()
+            .map(|(task, copy)| task.check_buffer().map(|()| *copy));
+        Ok(copier
+            .start(&checked.collect::<Result<Vec<_>>>()?)
+            .wait(SPIN)?)
+    };
+    let went_together = copies.len() > 1 && run(copies).is_ok();
+    let result_of = |one| if went_together { Ok(()) } else { run(one) };
+    copies.chunks(1).map(result_of).collect()
 }

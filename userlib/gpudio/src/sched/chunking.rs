@@ -11,7 +11,7 @@ use crate::types::Direction;
 const LARGE_QUEUE_DEPTH: usize = 32;
 /// A system call takes about as long as copying this many bytes.
 const CALL_COST: u64 = 12 << 10;
-/// A cached read of more bytes keeps the link busy for so long that its start does not count.
+/// A longer cached read is limited by the link: it takes double chunks, and spins less.
 pub(crate) const LONG_READ: u64 = 256 << 20;
 /// With less data, demoting it takes longer than the copies gain.
 const MIN_BYTES_TO_DEMOTE: u64 = 1 << 20;

@@ -14,7 +14,8 @@ use crate::types::{CallerMemory, Direction};
 
 /// The indices and results of requests that have finished together.
 pub(crate) type Results = Vec<(usize, Result<Transfer>)>;
-/// The callback that gets each request's result, once.
+/// The callback that gets each request's result, once. It wakes the caller in `run_task` or
+/// `run_all`, or is the `done` of `Engine::submit_grouped`, where libcufile queues a batch's events.
 pub(crate) type Report = Arc<dyn Fn(Results) + Send + Sync>;
 
 /// One request, ready to run. It is kept small, because other cores read what one has planned.

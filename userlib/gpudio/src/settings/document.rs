@@ -54,8 +54,11 @@ pub(super) struct Document<'a> {
 impl<'a> Document<'a> {
     pub fn new(path: &'a Path, bytes: &[u8]) -> Self {
         let (text, is_malformed) = gpudio_host::text::decode(bytes);
-        // A crash can leave zeros at the end of a file, and DOS editors put a Ctrl-Z there.
-        let text = text.trim_end_matches(['\0', '\u{1a}']).to_owned();
+        // A crash can leave zeros at the end of a file, and DOS editors put a Ctrl-Z there. In
+        // UTF-16, one such byte is half a character, and so becomes U+FFFD.
+        let text = text
+            .trim_end_matches(['\0', '\u{1a}', '\u{fffd}'])
+            .to_owned();
         let breaks = text.match_indices('\n').map(|(at, _)| at + 1);
         let line_starts = [0].into_iter().chain(breaks).collect();
         Document {

@@ -88,6 +88,7 @@ fn saved_forms_equal_the_clean_one() {
     let encoded = [
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
+        [utf16(u16::to_le_bytes), b"\n".to_vec()].concat(),
         latin1_comment,
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {

@@ -15,7 +15,7 @@ use crate::stats::Transfer;
 use crate::sys::sync::{Oneshot, catch_panic, lock};
 use crate::types::{Direction, Route};
 
-/// With at least this many requests and threads, a batch is started in two halves.
+/// With at least this many requests and threads, a batch of quick tasks is started in two halves.
 const MIN_REQUESTS_TO_SPLIT: usize = 64;
 const MIN_THREADS_TO_SPLIT: usize = 4;
 

@@ -25,7 +25,7 @@ use self::locate::{LookupCache, locate};
 use self::prepare::prepare;
 
 pub(crate) use prepare::Operation;
-pub(crate) use probe::{dma_alignment, file_facts};
+pub(crate) use probe::{dma_alignment, planner_facts};
 pub(crate) use queued::QUEUED;
 
 /// Runs one request, and waits for it.

@@ -32,8 +32,9 @@ pub(crate) struct Operation {
 
 /// Makes the task for the request at `index` of a batch. A failure is counted here.
 ///
-/// `locate` finds out what memory lies at a range of addresses. It is the entry point's choice,
-/// because a stream request may not ask CUDA.
+/// `locate` finds out what memory lies at a range of addresses. Blocking and batch requests pass
+/// [`locate`](super::locate::locate), which asks CUDA. A stream request may not, so
+/// `StreamResources::take_turn` passes what was found when the request was queued.
 pub(super) fn prepare(
     op: Operation,
     index: usize,

@@ -36,7 +36,7 @@ pub(super) fn probe<'a>(
         let alignment = cached(&mut cache.alignment, key, look_up)?;
         location.obstacle.map_or(Ok(alignment), Err)
     });
-    let mut facts = file_facts(
+    let mut facts = planner_facts(
         file,
         direction,
         (op.file_offset, op.memory.len()),
@@ -105,7 +105,7 @@ pub(crate) fn dma_alignment(
 }
 
 /// The facts of a range of a file, as they are for a buffer in host memory.
-pub(crate) fn file_facts(
+pub(crate) fn planner_facts(
     file: &OpenFile,
     direction: Direction,
     (file_offset, len): (u64, u64),

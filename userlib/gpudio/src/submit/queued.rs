@@ -27,7 +27,8 @@ const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) static QUEUED: PerProcess<QueuedOps> = PerProcess::new();
 
-/// Runs a request whose turn has come, or reports the error that keeps it from running.
+/// `StreamResources::take_turn`, bound to its request. Given `Ok`, it runs the request. Given an
+/// error, it reports that as the request's result.
 type OnTurn = Box<dyn FnOnce(Result<()>) + Send>;
 
 #[derive(Default)]
@@ -47,6 +48,7 @@ struct State {
     sleepers: usize,
 }
 
+/// What waiters and the host function need to know of a stream request, which is inside `on_turn`.
 pub(super) struct QueuedOp {
     /// The stream that the program named.
     pub stream: RawStream,

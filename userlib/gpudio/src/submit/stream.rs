@@ -35,7 +35,8 @@ pub(crate) struct StreamRequest {
     /// The buffer's address.
     pub base: u64,
     pub expected_len: u64,
-    /// Gives the whole request, when the stream has arrived.
+    /// Gives the whole request, when the stream has arrived. It wraps the caller's
+    /// `StreamOp::resolve`; libcufile's reads the size and offsets from the program's pointers.
     pub resolve: Box<dyn FnOnce() -> Result<Operation> + Send>,
     /// Gets the result, before the stream goes on.
     pub done: Box<dyn FnOnce(Result<Transfer>) + Send>,
@@ -99,6 +100,8 @@ pub(crate) fn enqueue(stream: BorrowedStream<'_>, request: StreamRequest) -> Res
 
 /// Puts the host function and the copy kernel on `stream`, for a request that the program has made
 /// on the stream `named`. The stream and any GPU `allocation` belong to the entered context.
+///
+/// Without resources, or under Nsight Compute, it waits for the stream and runs a blocking request.
 fn launch(
     guard: &ContextGuard,
     stream: BorrowedStream<'_>,

@@ -75,7 +75,8 @@ struct Memory {
 enum Kind {
     Ordinary,
     ForStreams(StreamPairId),
-    /// The pair lies outside the budget, is never pinned, and is unmapped after one use.
+    /// The pair goes on no list, and is unmapped after one use. It is lent unpinned, outside the
+    /// budget. A stream's pair has this kind too, until it gets its number.
     Spare,
 }
 
