@@ -2,15 +2,18 @@
 //!
 //! The functions here name a device by its sysfs folder, with every link resolved.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::sysfs;
 
 /// A block device's number, written `259:0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, Display,
+)]
+#[display("{major}:{minor}")]
 pub struct DeviceNumber {
     /// The driver's number.
     pub major: u32,
@@ -40,12 +43,6 @@ impl DeviceNumber {
     pub fn folder(self, root: &Path) -> Option<PathBuf> {
         let link = root.join(format!("sys/dev/block/{self}"));
         link.canonicalize().ok()
-    }
-}
-
-impl fmt::Display for DeviceNumber {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.major, self.minor)
     }
 }
 

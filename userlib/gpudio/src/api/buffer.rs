@@ -1,6 +1,6 @@
 //! Registered buffers, and ranges of buffers.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{DerefMut, Range};
 
 use super::{Buffer, Engine};
 use crate::cuda::{self, DeviceBuffer};
@@ -16,7 +16,9 @@ use crate::error::Result;
 ///     **registered = Vec::new();
 /// }
 /// ```
+#[derive(derive_more::Deref)]
 pub struct Registered<B: Buffer> {
+    #[deref]
     pub(super) buffer: B,
     engine: Engine,
     address: u64,
@@ -32,14 +34,6 @@ impl Engine {
             engine: self.clone(),
             address,
         })
-    }
-}
-
-impl<B: Buffer> Deref for Registered<B> {
-    type Target = B;
-
-    fn deref(&self) -> &B {
-        &self.buffer
     }
 }
 

@@ -1,6 +1,5 @@
 //! The engine, which opens files, registers buffers and runs requests.
 
-use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +19,8 @@ use crate::sys::sync::catch_panic;
 ///
 /// Making an engine starts no thread and calls no CUDA function. Threads and pinned memory belong
 /// to the process, and grow with the work.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Engine({settings:?})")]
 pub struct Engine {
     settings: Arc<Settings>,
     /// The number of CPUs that the affinity mask and the cgroup's quota allow.
@@ -150,11 +150,5 @@ impl Engine {
     /// has faulted, the requests that have not started are dropped.
     pub fn wait_for_stream(&self, stream: RawStream) {
         QUEUED.get().wait_for_stream(stream);
-    }
-}
-
-impl fmt::Debug for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Engine").field(self.settings()).finish()
     }
 }

@@ -1,6 +1,5 @@
 //! An open file. The calls that read and write it lend memory, and so are in `raw`.
 
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -11,7 +10,8 @@ use crate::submit::QUEUED;
 use crate::sys;
 
 /// A regular file or block device, ready for I/O. Clones are cheap, and share their counters.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("File({:?}, {:?})", self.as_fd(), _0.facts)]
 pub struct File(pub(super) Arc<OpenFile>);
 
 impl File {
@@ -46,13 +46,5 @@ impl File {
 impl AsFd for File {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.descriptor.as_fd()
-    }
-}
-
-impl fmt::Debug for File {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut debug = f.debug_struct("File");
-        debug.field("fd", &self.as_fd());
-        debug.field("facts", &self.0.facts).finish()
     }
 }

@@ -1,6 +1,5 @@
 //! Requests on memory that other code owns.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -9,7 +8,8 @@ use crate::submit::Operation;
 use crate::types::{Direction, Route};
 
 /// One read or write between a file and memory of any kind.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Request({} at {}, {:?})", _0.direction, _0.file_offset, _0.memory)]
 pub struct Request(pub(super) Operation);
 
 impl Request {
@@ -26,15 +26,6 @@ impl Request {
     pub fn cancelled_by(mut self, flag: Arc<AtomicBool>) -> Request {
         self.0.cancel = Some(flag);
         self
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut debug = f.debug_struct("Request");
-        debug.field("direction", &self.0.direction);
-        debug.field("file_offset", &self.0.file_offset);
-        debug.field("memory", &self.0.memory).finish()
     }
 }
 

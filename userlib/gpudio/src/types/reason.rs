@@ -1,7 +1,6 @@
 //! Why data did not take a better route, and what would change that.
 
-use std::fmt;
-
+use derive_more::{Display, From};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Refusal;
@@ -15,11 +14,13 @@ const LOAD_THE_MODULE: &str = if cfg!(target_arch = "x86_64") {
 macro_rules! reasons {
     ($($variant:ident, $name:literal, $cause:literal, $fix:expr;)*) => {
         /// Why bytes did not take the `direct` route.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Display, From)]
+        #[display("{}", self.describe())]
         #[non_exhaustive]
         pub enum Reason {
             $(#[doc = $cause] $variant,)*
             /// The module refused.
+            #[from]
             Module(Refusal),
         }
 
@@ -129,18 +130,6 @@ impl Reason {
     /// The reason with this [`name`](Self::name).
     pub fn from_name(name: &str) -> Option<Reason> {
         Reason::all().find(|one| one.name() == name)
-    }
-}
-
-impl From<Refusal> for Reason {
-    fn from(refusal: Refusal) -> Self {
-        Reason::Module(refusal)
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.describe())
     }
 }
 

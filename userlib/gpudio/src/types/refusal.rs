@@ -1,14 +1,15 @@
 //! The module's reasons for not moving data peer to peer, each with its remedy.
 
-use std::fmt;
+use derive_more::{Display, Error};
 
 use super::abi;
 
 macro_rules! refusals {
     ($($variant:ident = $code:ident, $name:literal, $cause:literal, $fix:literal;)*) => {
         /// Why the module will not move data peer to peer. Other routes still work.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Display, Error)]
         #[derive(serde::Serialize, serde::Deserialize)]
+        #[display("{}", self.describe())]
         #[non_exhaustive]
         pub enum Refusal {
             $(#[doc = $cause] #[serde(rename = $name)] $variant,)*
@@ -218,14 +219,6 @@ refusals! {
         "the GPU's driver allows no peer-to-peer DMA on this host",
         "put the GPU behind a PCIe switch, and leave NVreg_GrdmaPciTopoCheckOverride unset";
 }
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.describe())
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 #[cfg(test)]
 mod tests {

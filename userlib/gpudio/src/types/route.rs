@@ -1,12 +1,15 @@
 //! The ways that data can take between a file and a buffer.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// Which way the bytes of a request flow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Display, Serialize, Deserialize,
+)]
+#[display("{}", self.name())]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {
     /// From the file into the buffer.
@@ -29,7 +32,10 @@ impl Direction {
 }
 
 /// A way between a file and a buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Display, Serialize, Deserialize,
+)]
+#[display("{}", self.name())]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Route {
@@ -72,18 +78,6 @@ impl Route {
     }
 }
 
-impl fmt::Display for Direction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 /// A name that is not a [`Route`]'s.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a route: use direct, relay, mapped, staged or host")]
@@ -98,5 +92,16 @@ impl FromStr for Route {
             .copied()
             .find(|route| route.name().eq_ignore_ascii_case(text))
             .ok_or_else(|| UnknownRoute(text.to_owned()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_line_up_in_tables() {
+        let row = format!("{:<7}{:>6}", Route::Host, Direction::Read);
+        assert_eq!(row, "host     read");
     }
 }
