@@ -45,10 +45,12 @@
 //!
 //! 1. `Gpus::entries`, then `Gpu::pairs`. Both are held while sysfs files are removed, which waits
 //!    for their readers. So no `show` callback takes either.
-//! 2. `Gpu::bar_lock`, then the GPU's device lock, which is only taken by `device_trylock`.
+//! 2. `Gpu::bar_lock`, then the GPU's device lock. That is only taken by `device_trylock`, because
+//!    an unbind holds it while it waits for our callers.
 //!
 //! Every other lock of the module's is a leaf. No lock is held while touching user memory, calling
-//! a file system or an exporter, or waiting for I/O, and the exporter's callback takes none.
+//! a file system or an exporter, or waiting for I/O, and neither the completion callback nor the
+//! exporter's takes any.
 
 #![deny(unsafe_code)]
 

@@ -19,7 +19,7 @@ python: $(addprefix build/python/,$(PYTHON_FILES))
 
 ## build a wheel for glibc 2.28 and later into dist/
 wheel:
-	@scripts/deps gcc libc6-dev libclang-dev
+	@scripts/deps gcc libc6-dev
 	rm -f dist/gpudio-*.whl
 	bin="$$(scripts/venv wheel userlib/python/backend/requirements.txt)/bin" && PATH="$$bin:$$PATH" \
 		"$$bin/pip" wheel --no-build-isolation --no-deps --config-settings manylinux=2.28 -w dist .
