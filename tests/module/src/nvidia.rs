@@ -182,6 +182,9 @@ fn a_region_outlives_the_drive_that_it_first_served() {
     let (rig, file) = restart_exporter("");
     let (buffer, data) = (rig.register(&[[0, RUN]]).unwrap(), noise(RUN));
     assert_eq!(rig.transfer(Read, &file, 0, &buffer, RUN), done(RUN));
+    // Under a translating IOMMU, Linux 6.1's NVMe driver crashes at the last close of a drive that
+    // was pulled while open, with or without the module.
+    drop(file);
     let pulled = Pulled::drive(&disk("a"));
     let file = open("/mnt/nvme/other");
     store(&file, 0, &data);
