@@ -5,6 +5,8 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -18,7 +20,8 @@ static atomic_long bad_offset = -1;
 /* While on, no read or write returns. Meanwhile the page cache seems to be empty. */
 void storage_hold(int on)
 {
-	held = on;
+	held = !!on;
+	syscall(SYS_futex, &held, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 /* This descriptor is never held. */
@@ -62,8 +65,9 @@ static ssize_t transfer(long call, int fd, void *data, size_t size, off_t offset
 {
 	int nth = calls++;
 
+	/* Held calls sleep, because hundreds that poll would starve an emulated CPU. */
 	for (waiting++; held && fd != spared_fd;)
-		usleep(500);
+		syscall(SYS_futex, &held, FUTEX_WAIT_PRIVATE, 1, NULL);
 	waiting--;
 	if (bad_offset >= offset && (size_t)(bad_offset - offset) < size)
 		return errno = bad_errno, -1;
