@@ -18,6 +18,7 @@ from standin import GRANULARITY, Cuda
 
 cuda = Cuda()
 MIB = 1 << 20
+PAGE = os.sysconf("SC_PAGE_SIZE")
 BUFFER_ID, CONTEXT, SYNC_MEMOPS = 7, 1, 6
 CAN_EXPORT = cuda.attribute(124) == 1
 
@@ -106,16 +107,16 @@ class Memory(Case):
         libc = ctypes.CDLL(None)
         libc.mmap.restype = c_uint64
         with tempfile.TemporaryFile(buffering=0) as file:
-            file.write(b"x" * 8192)
-            host = libc.mmap(None, c_uint64(8192), 1, 1, file.fileno(), c_uint64(0))
-            self.gives(standin.INVALID_VALUE, "cuMemHostRegister_v2", host, 8192, 0)
-            self.gives(0, "cuMemHostRegister_v2", host, 8192, 8)
-            self.gives(712, "cuMemHostRegister_v2", host + 4096, 4096, 8)
-            device = cuda.alloc(8192)
+            file.write(b"x" * 2 * PAGE)
+            host = libc.mmap(None, c_uint64(2 * PAGE), 1, 1, file.fileno(), c_uint64(0))
+            self.gives(standin.INVALID_VALUE, "cuMemHostRegister_v2", host, 2 * PAGE, 0)
+            self.gives(0, "cuMemHostRegister_v2", host, 2 * PAGE, 8)
+            self.gives(712, "cuMemHostRegister_v2", host + PAGE, PAGE, 8)
+            device = cuda.alloc(2 * PAGE)
             self.gives(standin.INVALID_VALUE, "cuMemcpyDtoH_v2", host, device, 1)
-            file.truncate(4096)
-            cuda.call("cuMemcpyHtoD_v2", device, host, 8192)
-            self.assertEqual(cuda.download(device + 4095, 2), b"x\xdd")
+            file.truncate(PAGE)
+            cuda.call("cuMemcpyHtoD_v2", device, host, 2 * PAGE)
+            self.assertEqual(cuda.download(device + PAGE - 1, 2), b"x\xdd")
             cuda.call("cuMemHostUnregister", host)
 
 
@@ -290,16 +291,16 @@ class Export(Case):
         self.gives(status, "cuMemGetHandleForAddressRange", byref(c_int()), address, size, 1, 0)
 
     def test_only_whole_pages_of_some_kinds(self):
-        device = cuda.alloc(8192)
-        for offset, size in ((512, 4096), (0, 512), (4096, 8192)):
+        device = cuda.alloc(2 * PAGE)
+        for offset, size in ((512, PAGE), (0, 512), (PAGE, 2 * PAGE)):
             self.refuses(standin.INVALID_VALUE, device + offset, size)
         for alloc in (cuda.alloc_pool, cuda.alloc_managed, cuda.alloc_pinned):
-            self.refuses(standin.INVALID_VALUE, alloc(4096), 4096)
+            self.refuses(standin.INVALID_VALUE, alloc(PAGE), PAGE)
         virtual = cuda.alloc_virtual(3 * GRANULARITY)
         cuda.call("cuMemUnmap", virtual + GRANULARITY, GRANULARITY)
         self.refuses(standin.INVALID_VALUE, virtual, 3 * GRANULARITY)
         with knob("export", 0):
-            self.refuses(standin.NOT_SUPPORTED, device, 4096)
+            self.refuses(standin.NOT_SUPPORTED, device, PAGE)
 
     @unittest.skipUnless(CAN_EXPORT, "needs the lab's GPU")
     def test_a_virtual_range_is_one_dma_buf(self):
