@@ -274,7 +274,7 @@ fn multipath_lapses_when_a_known_controller_gains_the_namespace_and_not_for_othe
     paths(2);
     let path = rig.query(&file).legs().next().unwrap().name.clone();
     let folder = fs::canonicalize(format!("/sys/class/block/{path}/device")).unwrap();
-    let controller = folder.file_name().unwrap().display();
+    let controller = folder.file_name().unwrap().to_str().unwrap();
     let id = read_number(&format!("{}/cntlid", folder.display()));
     let change = |how| {
         sh(&format!(

@@ -17,7 +17,7 @@ pub fn disk(serial: &str) -> String {
         node = fs::read_dir("/sys/block").unwrap().find_map(|entry| {
             let folder = entry.unwrap().path();
             let found = fs::read_to_string(folder.join("device/serial")).ok()?;
-            let node = format!("/dev/{}", folder.file_name()?.display());
+            let node = format!("/dev/{}", folder.file_name()?.to_str()?);
             (found.trim() == serial && Path::new(&node).exists()).then_some(node)
         });
         node.is_some()
