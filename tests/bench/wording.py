@@ -69,6 +69,8 @@ def terminal_lines(row: Json) -> list[str]:
         if "speed" in result:
             line += f" {spread(result):<6} n={len(result['speeds'])}"
             line += f"  cpu {figure(result['cpu_per_gb'])} s/GB  p99 {duration(result['p99_us'])}"
+            if result.get("steps_kept"):
+                line += f"  {result['steps_kept']:.0%} of steps"
             line += f"  {routes(result)}"
         lines.append(f"{line}  {result.get('error', '')}".rstrip())
     for target in row["targets"]:
