@@ -5,6 +5,7 @@ import errno
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from binding import C
@@ -38,6 +39,22 @@ def test_a_batch_writes_and_is_reused_to_read(rig, size, count, direct):
     target.holds(data)
     same(path.read_bytes(), data)
     assert lib.gpu_bytes("read") == lib.gpu_bytes("write") == len(data)
+
+
+def test_cached_neighbours_in_a_batch_share_their_reads(rig):
+    def read_calls():
+        return int(Path("/proc/self/io").read_text().partition("syscr:")[2].split()[0])
+
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("this kernel does not count a process's reads")
+    rig.env(GPUDIO_ROUTE="staged")
+    data, buffer = noise(1024 * 512), rig.buffer(1024 * 512)
+    handle, batch = rig.handle(data), rig.lib.batch(1024)
+    before = read_calls()
+    assert rig.lib.submit(batch, tiles(READ, handle, buffer, 512, 1024)) == 0
+    assert rig.lib.events(batch, 1024) == all_complete(512, 1024)
+    assert read_calls() - before < 200
+    buffer.holds(data)
 
 
 def test_one_batch_mixes_files_kinds_of_memory_and_gpus(rig):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -112,8 +111,6 @@ class Stacks(ExitStack):
         need("fuse")
         folder = self.folder()
         run("bindfs", self.scratch(), folder)
-        # The next mount gets this one's number, which the library takes for FUSE for a second.
-        self.callback(time.sleep, 1)
         self.callback(run, "umount", folder)
         return folder
 

@@ -3,11 +3,14 @@
 import array
 import asyncio
 import concurrent.futures
+import contextlib
 import errno
 import fcntl
 import io
 import mmap
 import os
+import resource
+import threading
 
 import gpudio
 import numpy as np
@@ -178,6 +181,42 @@ def test_many_files(tmp_path):
         gpudio.read_files(buffer, paths[1])
     with pytest.raises(ValueError, match="URL"):
         gpudio.file_sizes(["s3://bucket/key"])
+
+
+def test_many_files_need_few_descriptors(tmp_path):
+    paths = [tmp_path / str(number) for number in range(3000)]
+    for number, path in enumerate(paths):
+        path.write_bytes(DATA[number * 100 :][:100])
+
+    def read():
+        spare = 2 * min(len(os.sched_getaffinity(0)), 16)
+        os.closerange(3, 1024)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (4 * spare + 8,) * 2)
+        _held = [os.dup(0) for _ in range(3 * spare)]
+        buffer = bytearray(300_000)
+        assert gpudio.read_files(buffer, paths) == [(at, 100) for at in range(0, 300_000, 100)]
+        assert buffer == DATA[:300_000]
+
+    assert in_child(read) == 0
+
+
+def test_a_future_completes_although_its_waiter_was_interrupted(file, monkeypatch):
+    complete, interrupted = gpudio._futures.BatchFuture.complete, []
+
+    def complete_unless_waiting(future):
+        if threading.current_thread() is threading.main_thread():
+            interrupted.append(future)
+            raise KeyboardInterrupt
+        complete(future)
+
+    monkeypatch.setattr(gpudio._futures.BatchFuture, "complete", complete_unless_waiting)
+    for _ in range(200):
+        future = file.read_async(bytearray(len(DATA)))
+        with contextlib.suppress(KeyboardInterrupt):
+            future.result()
+        assert future.result(timeout=60) == len(DATA)
+    if not interrupted:
+        pytest.skip("no read was quick enough for its waiter to complete it")
 
 
 def test_futures_work_with_the_standard_library(file):

@@ -127,6 +127,7 @@ def test_a_rank_reads_only_its_rows_and_its_long_runs(tmp_path, device):
 def test_random_slices_through_little_scratch_memory(tmp_path, device, monkeypatch):
     monkeypatch.setattr(_reader, "_SCRATCH_BYTES", 1024)
     monkeypatch.setattr(_reader, "_MAX_CLOSE_STRIDE", 16)
+    monkeypatch.setattr(_reader, "_MAX_BATCH_BYTES", 100)
     dice = Random(1)
     tensors, slices = {}, {}
     for name in map(str, range(100)):

@@ -1,9 +1,12 @@
 //! Requests that are submitted together and waited for together.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use gpudio::settings::Prefer;
 use gpudio::{Engine, Placement, Transfer};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
@@ -12,8 +15,11 @@ use crate::engine::engine;
 use crate::error::{exception, file_exception};
 use crate::file::{File, Handle};
 use crate::memory::Fence;
-use crate::requests::{Entry, Io, RangeEntry, Requests, back_to_back, range_request};
+use crate::requests::{Entry, Io, RangeEntry, RequestList, Requests, back_to_back, range_request};
 use crate::tickets::Tickets;
+
+/// A batch of cached samples takes less than this, and waking two threads would add a tenth of it.
+const MAX_WATCH: Duration = Duration::from_millis(1);
 
 /// The queue on which a batch says that it has ended, and the number that it posts there.
 pub type Ticket = Option<(Py<Tickets>, u64)>;
@@ -25,12 +31,16 @@ struct State {
     transfers: Vec<Transfer>,
     /// The index and the error of the failed request with the lowest index.
     failure: Option<(usize, gpudio::Error)>,
+    /// Whether a thread is in `Batch::watch`, and so takes the ticket's place.
+    is_watched: bool,
 }
 
 /// The part of a batch that the engine's threads share with the threads that wait for it.
 struct Progress {
     state: Mutex<State>,
     finished: Condvar,
+    /// A hint that `left` is 0, for a thread that spins.
+    has_ended: AtomicBool,
     ticket: Option<(Sender<u64>, u64)>,
 }
 
@@ -50,14 +60,31 @@ impl Progress {
         }
         state.left -= settled;
         if state.left == 0 {
+            let is_watched = state.is_watched;
             drop(state);
-            self.announce();
+            self.has_ended.store(true, Relaxed);
+            self.finished.notify_all();
+            if !is_watched {
+                self.post_ticket();
+            }
         }
     }
 
-    /// Wakes the waiters, and posts the batch's ticket.
-    fn announce(&self) {
-        self.finished.notify_all();
+    /// Spins until the batch has ended or `limit` has passed. Returns whether it has ended.
+    fn watch(&self, limit: Duration) -> bool {
+        if std::mem::replace(&mut self.lock().is_watched, true) {
+            return false;
+        }
+        let start = Instant::now();
+        while !self.has_ended.load(Relaxed) && start.elapsed() < limit {
+            std::thread::yield_now();
+        }
+        let mut state = self.lock();
+        state.is_watched = false;
+        state.left == 0
+    }
+
+    fn post_ticket(&self) {
         if let Some((sender, number)) = &self.ticket {
             // The send fails only if the queue has been dropped, and then nobody waits for it.
             let _ = sender.send(*number);
@@ -92,7 +119,7 @@ struct Held {
 ///
 /// - Fenced: a thread of its own waits for the buffer's GPU work. Without a fence this is skipped.
 /// - Submitted: the engine runs the requests, which end in any order.
-/// - Ended: the waiters are woken, and the ticket is posted.
+/// - Ended: the waiters are woken, and the ticket is posted unless a thread is watching.
 /// - Released: a `wait` has let go of the buffers and descriptors.
 ///
 /// These races are allowed:
@@ -143,11 +170,25 @@ impl Batch {
         after: Option<Py<Fence>>,
         ticket: Ticket,
     ) -> PyResult<Self> {
-        let (mut requests, ranges) = (Requests::default(), back_to_back(ranges, buffer.1)?);
+        let (mut requests, ranges) = (RequestList::default(), back_to_back(ranges, buffer.1)?);
         requests.add_gather(file.get(), buffer.0, &ranges)?;
-        let mut batch = Batch::start(file.py(), requests, keep, after, ticket)?;
+        let mut batch = Batch::start(file.py(), requests.finish(), keep, after, ticket)?;
         batch.ranges = Some(ranges);
         Ok(batch)
+    }
+
+    /// Spins briefly, and returns whether the batch has ended. Its ticket may then never be posted,
+    /// so the caller must do what the ticket stands for, or else call `repost`.
+    fn watch(&self, py: Python<'_>) -> PyResult<bool> {
+        let spins = engine()?.settings().prefer != Prefer::LowCpu;
+        Ok(spins && py.detach(|| self.progress.watch(MAX_WATCH)))
+    }
+
+    /// Posts the ticket if the batch has ended, perhaps for a second time.
+    fn repost(&self) {
+        if self.progress.lock().left == 0 {
+            self.progress.post_ticket();
+        }
     }
 
     /// Waits for all requests. Returns their byte counts, or raises the error of the failed request
@@ -190,13 +231,15 @@ impl Batch {
                 left: count,
                 transfers: vec![Transfer::default(); count],
                 failure: None,
+                is_watched: false,
             }),
+            has_ended: AtomicBool::new(count == 0),
             finished: Condvar::new(),
             ticket: ticket.map(|(tickets, number)| (tickets.get().sender.clone(), number)),
         });
         let shared = Arc::clone(&progress);
         match after {
-            _ if count == 0 => shared.announce(),
+            _ if count == 0 => shared.post_ticket(),
             None => py.detach(|| shared.start(engine, io, count, None)),
             Some(fence) => {
                 let fence = fence.get().clone();

@@ -5,14 +5,16 @@ use std::collections::HashMap;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 /// A tensor's name, dtype and shape.
 type Described = (String, String, Vec<usize>);
 /// A tensor's name, dtype and shape, and the start and end of its bytes, counted from the end of
-/// the header.
-type Placed = (String, String, Vec<usize>, usize, usize);
+/// the header. The shape is a tuple, since many thousands of lists would set off a full collection
+/// of Python's garbage.
+type Placed<'py> = (String, String, Bound<'py, PyTuple>, usize, usize);
 
 fn invalid(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
@@ -21,7 +23,7 @@ fn invalid(error: impl ToString) -> PyErr {
 /// Parses a header, and returns its tensors in the order of their data. Raises `ValueError` if the
 /// data would have a gap or an overlap, or would not fit the shapes.
 #[pyfunction]
-pub fn parse_header(py: Python<'_>, text: &[u8]) -> PyResult<Vec<Placed>> {
+pub fn parse_header<'py>(py: Python<'py>, text: &[u8]) -> PyResult<Vec<Placed<'py>>> {
     let header: Metadata = py
         .detach(|| serde_json::from_slice(text))
         .map_err(invalid)?;
@@ -29,9 +31,10 @@ pub fn parse_header(py: Python<'_>, text: &[u8]) -> PyResult<Vec<Placed>> {
     tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
     let placed = tensors.into_iter().map(|(name, info)| {
         let (start, end) = info.data_offsets;
-        (name, info.dtype.to_string(), info.shape.clone(), start, end)
+        let shape = PyTuple::new(py, &info.shape)?;
+        Ok((name, info.dtype.to_string(), shape, start, end))
     });
-    Ok(placed.collect())
+    placed.collect()
 }
 
 /// Returns the JSON of a header, and the tensors' names in the order that their data must have.

@@ -15,7 +15,7 @@ use crate::engine::engine;
 use crate::error::{exception, file_exception};
 use crate::file::File;
 use crate::memory::Fence;
-use crate::requests::{Requests, back_to_back, numbers};
+use crate::requests::{RequestList, Requests, back_to_back, numbers};
 
 /// A buffer's address and size.
 struct Lent(u64, u64);
@@ -124,11 +124,11 @@ impl FileTable {
                 None,
             );
         }
-        let (mut by_file, mut requests) = (BTreeMap::<_, Vec<_>>::new(), Requests::default());
+        let (mut by_file, mut requests) = (BTreeMap::<_, Vec<_>>::new(), RequestList::default());
         ranges.for_each(|(number, range)| by_file.entry(number).or_default().push(range));
         for (number, ranges) in by_file {
             requests.add_gather(self.open[number].get(), base, &ranges)?;
         }
-        Batch::start(py, requests, keep, None, None)
+        Batch::start(py, requests.finish(), keep, None, None)
     }
 }

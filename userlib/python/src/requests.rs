@@ -40,14 +40,12 @@ pub struct Requests {
     pub handles: Vec<Arc<Handle>>,
 }
 
-impl Default for Requests {
-    fn default() -> Self {
-        Requests {
-            io: Io::Requests(Vec::new()),
-            paths: Vec::new(),
-            handles: Vec::new(),
-        }
-    }
+/// Collects requests on open files.
+#[derive(Default)]
+pub struct RequestList {
+    requests: Vec<Request>,
+    paths: Vec<Arc<Path>>,
+    handles: Vec<Arc<Handle>>,
 }
 
 impl Io {
@@ -66,7 +64,7 @@ impl Io {
 
 impl Requests {
     pub fn of(write: bool, entries: &[Entry]) -> PyResult<Requests> {
-        let mut requests = Requests::default();
+        let mut requests = RequestList::default();
         for entry in entries {
             match entry {
                 Entry::Range(entry) => {
@@ -87,7 +85,7 @@ impl Requests {
                 }
             }
         }
-        Ok(requests)
+        Ok(requests.finish())
     }
 
     pub fn of_files(base: u64, reads: Vec<FileRead>) -> Requests {
@@ -97,7 +95,9 @@ impl Requests {
             handles: Vec::new(),
         }
     }
+}
 
+impl RequestList {
     pub fn add_gather(&mut self, file: &File, base: u64, ranges: &[Placement]) -> PyResult<()> {
         let handle = file.handle()?;
         // SAFETY: see the top of this file.
@@ -111,12 +111,19 @@ impl Requests {
         handle: Arc<Handle>,
         request: gpudio::Result<Request>,
     ) -> PyResult<()> {
-        if let Io::Requests(requests) = &mut self.io {
-            requests.push(request.map_err(|error| file_exception(&error, &file.path))?);
-            self.paths.push(Arc::clone(&file.path));
-            self.handles.push(handle);
-        }
+        let request = request.map_err(|error| file_exception(&error, &file.path))?;
+        self.requests.push(request);
+        self.paths.push(Arc::clone(&file.path));
+        self.handles.push(handle);
         Ok(())
+    }
+
+    pub fn finish(self) -> Requests {
+        Requests {
+            io: Io::Requests(self.requests),
+            paths: self.paths,
+            handles: self.handles,
+        }
     }
 }
 

@@ -1,14 +1,16 @@
-//! Many files in one call. The workers open, read and close them, each one file at a time.
+//! Many files in one call. The workers open, read and close them, each a few files at a time.
 
 use std::fs::OpenOptions;
 use std::io;
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
+use rustix::process::{Resource, getrlimit};
 
 use super::{Engine, File, Placement, Request};
 use crate::error::{Error, Result};
@@ -16,6 +18,12 @@ use crate::sched::{ForEach, Waited};
 use crate::stats::Transfer;
 use crate::sys::sync::{Collector, catch_panic};
 use crate::sys::usage;
+
+/// A thread's reads of up to this size form one batch, in which copies are shared and overlap reads.
+const MAX_SHARED_READ: u64 = 256 << 10;
+
+/// The results of a run of files.
+type Outcome<T> = (Vec<Result<T>>, Waited);
 
 /// A range of a file that is not open yet, for [`Engine::submit_files`].
 #[derive(Clone, Debug)]
@@ -41,10 +49,10 @@ impl Engine {
     pub fn file_sizes(&self, paths: &[impl AsRef<Path>]) -> Vec<Result<u64>> {
         let paths = Vec::from_iter(paths.iter().map(|path| path.as_ref().to_owned()));
         let count = paths.len();
-        self.collect(count, move |index| {
+        self.collect(count, move |run| {
             let sleeps = usage().sleeps;
-            let size = regular_size(&paths[index]);
-            (size, waited_if(usage().sleeps != sleeps))
+            let sizes = paths[run].iter().map(|path| regular_size(path)).collect();
+            (sizes, waited_if(usage().sleeps != sleeps))
         })
     }
 
@@ -79,9 +87,7 @@ impl Engine {
             return Err(Error::OutOfRange);
         }
         let (engine, count) = (self.clone(), reads.len());
-        let results = self.collect(count, move |index| {
-            engine.read_file(&reads[index], &request)
-        });
+        let results = self.collect(count, move |run| engine.read_run(&reads[run], &request));
         let found = Vec::from_iter(places.iter_mut().filter(|place| place.is_ok()));
         for (place, result) in found.into_iter().zip(results) {
             if let Err(error) = result {
@@ -99,38 +105,71 @@ impl Engine {
         done: impl Fn(usize, Result<Transfer>) + Send + Sync + 'static,
     ) {
         let (engine, count) = (self.clone(), reads.len());
-        let read = move |index: usize| engine.read_file(&reads[index], &request);
-        ForEach::new(count, self.tuning(), reporting(read, done)).spawn();
+        let read = move |run: Range<usize>| engine.read_run(&reads[run], &request);
+        let report = move |run: Range<usize>, results: Vec<_>| {
+            for (index, result) in run.zip(results) {
+                // A panic over one result must not lose the others.
+                catch_panic(|| done(index, result));
+            }
+        };
+        ForEach::new(count, self.tuning(), reporting(read, report)).spawn();
     }
 
-    /// Calls `work` for each index below `count`, here and on workers. Returns the results in order.
+    /// Calls `work` for runs of the indices below `count`, here and on workers. Returns the results in order.
     fn collect<T: Send + 'static>(
         &self,
         count: usize,
-        work: impl Fn(usize) -> (Result<T>, Waited) + Send + Sync + 'static,
+        work: impl Fn(Range<usize>) -> Outcome<T> + Send + Sync + 'static,
     ) -> Vec<Result<T>> {
         let results = (0..count).map(|_| Err(Error::Internal)).collect();
         let (collector, tuning) = (Arc::new(Collector::new(results)), self.tuning());
         let sender = Arc::clone(&collector);
-        let report = move |index, result| sender.add([(index, result)]);
+        let report = move |run: Range<usize>, results| sender.add(run.zip(results));
         ForEach::new(count, tuning, reporting(work, report)).work();
         collector.wait(tuning.spin)
     }
 
-    /// Opens a file, runs the request that `request` makes for it, and closes the file.
-    fn read_file(&self, read: &FileRead, request: &impl MakeRequest) -> (Result<Transfer>, Waited) {
-        let (blocks, mut is_local) = (usage().blocks_read, true);
-        let result = self.open_without_blocking(&read.path).and_then(|file| {
-            is_local = file.facts().filesystem.is_local();
-            if file.size()? != read.file_size {
-                return Err(changed_size());
+    /// Opens some files, runs the request that `request` makes for each, and closes them.
+    fn read_run(&self, reads: &[FileRead], request: &impl MakeRequest) -> Outcome<Transfer> {
+        let (blocks, mut are_local) = (usage().blocks_read, true);
+        let mut results = Vec::with_capacity(reads.len());
+        let max_open = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let (mut places, mut requests) = (Vec::new(), Vec::new());
+        for (place, read) in reads.iter().enumerate() {
+            let mut opened = self.open_without_blocking(&read.path).and_then(|file| {
+                are_local &= file.facts().filesystem.is_local();
+                (file.size()? == read.file_size)
+                    .then_some(file)
+                    .ok_or_else(changed_size)
+            });
+            if let Ok(file) = &mut opened {
+                // Descriptors are numbered from the lowest free one, so half are always left.
+                let may_wait = (file.0.descriptor.as_fd().as_raw_fd() as u64) < max_open / 2;
+                if reads.len() > 1 && read.placement.len() <= MAX_SHARED_READ && may_wait {
+                    file.keep_to_one_thread();
+                    places.push(place);
+                    requests.push(request(file, &read.placement));
+                    results.push(Err(Error::Internal));
+                    continue;
+                }
             }
-            let transfer = self.run(request(&file, &read.placement))?;
-            let is_whole = transfer.bytes == read.placement.len();
-            is_whole.then_some(transfer).ok_or_else(changed_size)
-        });
-        let waited = !is_local || usage().blocks_read != blocks;
-        (result, waited_if(waited))
+            results.push(opened.and_then(|file| self.run(request(&file, &read.placement))));
+        }
+        for (place, result) in places.into_iter().zip(self.run_all(requests)) {
+            results[place] = result;
+        }
+        for (read, result) in reads.iter().zip(&mut results) {
+            if result
+                .as_ref()
+                .is_ok_and(|transfer| transfer.bytes != read.placement.len())
+            {
+                *result = Err(changed_size());
+            }
+        }
+        (
+            results,
+            waited_if(!are_local || usage().blocks_read != blocks),
+        )
     }
 
     /// A named pipe that has taken a file's place would block a plain `open`.
@@ -142,15 +181,30 @@ impl Engine {
     }
 }
 
-/// Has `work` hand each result to `report`, even if it panics.
+impl File {
+    /// Keeps the jobs of a file that has just been opened on one thread, as the others have files
+    /// of their own.
+    fn keep_to_one_thread(&mut self) {
+        if let Some(file) = Arc::get_mut(&mut self.0) {
+            file.tuning.threads = 1;
+        }
+    }
+}
+
+/// Has `work` hand each run's results to `report`, even if it panics.
 fn reporting<T>(
-    work: impl Fn(usize) -> (Result<T>, Waited),
-    report: impl Fn(usize, Result<T>),
-) -> impl Fn(usize) -> Waited {
-    move |index| {
-        let failed = || (Err(Error::Internal), Waited::No);
-        let (result, waited) = catch_panic(|| work(index)).unwrap_or_else(failed);
-        report(index, result);
+    work: impl Fn(Range<usize>) -> Outcome<T>,
+    report: impl Fn(Range<usize>, Vec<Result<T>>),
+) -> impl Fn(Range<usize>) -> Waited {
+    move |run| {
+        let failed = || {
+            (
+                run.clone().map(|_| Err(Error::Internal)).collect(),
+                Waited::No,
+            )
+        };
+        let (results, waited) = catch_panic(|| work(run.clone())).unwrap_or_else(failed);
+        report(run, results);
         waited
     }
 }

@@ -34,24 +34,27 @@ pub(super) fn check_fit(ranges: &[Placement], len: u64) -> Result<()> {
 }
 
 /// Drops empty ranges, and makes one of those that follow each other in both file and buffer.
-pub(super) fn join_placements(ranges: &[Placement]) -> Result<Vec<Placement>> {
-    let (mut joined, mut total) = (Vec::<Placement>::new(), 0u64);
-    joined.try_reserve_exact(ranges.len())?;
-    for next in ranges.iter().filter(|range| range.len() > 0) {
-        total = total.saturating_add(next.len());
-        if total.max(next.file_offset.saturating_add(next.len())) > MAX_OFFSET {
+pub(super) fn join_placements(ranges: &[Placement]) -> Result<impl Iterator<Item = Placement>> {
+    let mut total = 0u64;
+    for range in ranges.iter().filter(|range| range.len() > 0) {
+        total = total.saturating_add(range.len());
+        if total.max(range.file_offset.saturating_add(range.len())) > MAX_OFFSET {
             return Err(Error::InvalidSize);
         }
-        let touches = |last: &&mut Placement| {
-            (last.buffer.end, last.file_offset + last.len())
-                == (next.buffer.start, next.file_offset)
-        };
-        match joined.last_mut().filter(touches) {
-            Some(last) => last.buffer.end = next.buffer.end,
-            None => joined.push(next.clone()),
-        }
     }
-    Ok(joined)
+    let touch = |one: &Placement, next: &Placement| {
+        one.len().min(next.len()) > 0
+            && (one.file_offset + one.len(), one.buffer.end)
+                == (next.file_offset, next.buffer.start)
+    };
+    let join = |run: &[Placement]| Placement {
+        buffer: run[0].buffer.start..run[run.len() - 1].buffer.end,
+        file_offset: run[0].file_offset,
+    };
+    Ok(ranges
+        .chunk_by(touch)
+        .map(join)
+        .filter(|range| range.len() > 0))
 }
 
 /// Ranges of one size at even steps, in any number of dimensions.

@@ -57,14 +57,13 @@ impl Request {
     ///
     /// Each range's part of the buffer must be as [`new`](Self::new) demands.
     pub unsafe fn gather(file: &File, base: u64, ranges: &[Placement]) -> Result<Request> {
-        let joined = join_placements(ranges)?;
-        let segments = joined.iter().map(|one| Segment {
+        let segments = join_placements(ranges)?.map(|one| Segment {
             file_offset: one.file_offset,
             // SAFETY: the caller vouches for the ranges that this one was joined from.
             memory: unsafe { CallerMemory::new(base, one.buffer.start, one.len()) },
         });
-        let segments = (!joined.is_empty()).then(|| Segments::list(segments));
-        Ok(Request::of_segments(file, base, segments.transpose()?))
+        let segments = Segments::list(segments, ranges.len())?;
+        Ok(Request::of_segments(file, base, segments))
     }
 
     /// A [gather](Self::gather) of equal ranges, which fill the buffer from `base + buffer_offset`.

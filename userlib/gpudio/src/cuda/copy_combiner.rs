@@ -1,6 +1,6 @@
 //! Combines the small, blocking copies of many threads into one call and one wait.
 //!
-//! Small copies are bound by latency, so this carries twice as many as the one stream of a
+//! Small copies are bound by latency, so this carries twice as many as a
 //! [copy queue](super::copy_queue) would.
 //!
 //! A thread is a *leader*, which copies on a stream of its own, or a *waiter*, which has left its

@@ -1,14 +1,19 @@
 //! A queue that carries the copies of many threads, with one thread in the driver at a time.
 //!
 //! The driver serialises its calls, polls included, so threads that each copy and wait would mostly
-//! wait for each other. Here a thread only *posts* its copies. Whichever thread gets the stream's
-//! lock *submits* all that has been posted, and *completes* all that has arrived, for everyone.
+//! wait for each other. Here a thread only *posts* its copies. Whichever thread gets the streams'
+//! lock *submits* what has been posted, and *completes* all that has arrived, for everyone.
 //!
 //! One race is allowed: copies that are posted just as the lock's holder leaves may lie for a
 //! moment. Their owner submits them itself as soon as it waits.
 //!
-//! One stream is faster than several. It takes the oldest data first, which has had time to leave
-//! the cache of the core that wrote it (see `sys::arch`).
+//! # Turns
+//!
+//! One stream is the fastest. It takes the oldest data first, which has had time to leave the cache
+//! of the core that wrote it (see `sys::arch`). But a copy engine stays with a stream for as long as
+//! that has work ready, and the program's own copies wait meanwhile. So in a long run of copies,
+//! three streams take *turns*. Each turn waits on the GPU for the turn before the last. Its stream
+//! thus has to let others in, while the turn in between keeps the link busy.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -20,12 +25,18 @@ use smallvec::SmallVec;
 use super::{ContextGuard, Error, Event, Memcpy, Stream};
 use crate::sys::sync::{poll_forever, try_lock};
 
+const STREAMS: usize = 3;
+/// The bytes in a turn. With half as many, a large read loses a tenth of its speed.
+const TURN: u64 = 2 << 20;
+/// The bytes in the first turn after the queue has been empty.
+const FIRST_TURN: u64 = 16 << 20;
+
 /// The queue for one kind of copy in one context.
 #[derive(Default)]
 pub(super) struct CopyQueue {
     posted: SegQueue<CopyBatch>,
-    /// The stream is made on first use. This lock is only ever tried, never waited for.
-    stream: Mutex<Option<StreamState>>,
+    /// This lock is only ever tried, never waited for.
+    streams: Mutex<Streams>,
 }
 
 /// Is set once none of a batch's copies is in flight.
@@ -40,11 +51,23 @@ struct CopyBatch {
 /// The batches that go to the driver in one call.
 type Submission = SmallVec<[CopyBatch; 2]>;
 
-struct StreamState {
-    stream: Stream,
-    /// The submissions in flight, oldest first, each with the event that follows it.
-    in_flight: VecDeque<(Submission, Event)>,
+#[derive(Default)]
+struct Streams {
+    /// Each stream is made on first use.
+    all: [Option<Stream>; STREAMS],
+    /// The number of the present turn, and the bytes that it still takes.
+    turn: usize,
+    room: u64,
+    /// The submissions in flight, oldest first.
+    in_flight: VecDeque<InFlight>,
     spare_events: Vec<Event>,
+}
+
+struct InFlight {
+    submission: Submission,
+    turn: usize,
+    /// The event that follows the submission's copies.
+    end: Event,
 }
 
 /// Copies in a [`CopyQueue`]. Dropping this waits for them, so it must never be leaked.
@@ -96,29 +119,17 @@ impl CopyQueue {
     fn make_progress(&self, guard: &ContextGuard) {
         // The second round takes the batches that were posted during the first.
         for _ in 0..2 {
-            let Some(mut state) = try_lock(&self.stream) else {
+            let Some(mut streams) = try_lock(&self.streams) else {
                 return;
             };
-            if state.is_none() {
-                match StreamState::new(guard) {
-                    Ok(new) => *state = Some(new),
-                    Err(error) => complete(self.take_posted(), &Err(error)),
-                }
-            }
-            if let Some(state) = state.as_mut() {
-                state.complete_arrived(guard);
-                state.submit(guard, self.take_posted());
-            }
-            drop(state);
+            streams.complete_arrived(guard);
+            let posted = std::iter::from_fn(|| self.posted.pop());
+            streams.submit_in_turns(guard, posted.take(self.posted.len()));
+            drop(streams);
             if self.posted.is_empty() {
                 return;
             }
         }
-    }
-
-    fn take_posted(&self) -> Submission {
-        let posted = std::iter::from_fn(|| self.posted.pop());
-        posted.take(self.posted.len()).collect()
     }
 }
 
@@ -128,13 +139,23 @@ fn complete(submission: Submission, result: &Result<(), Error>) {
     }
 }
 
-impl StreamState {
-    fn new(guard: &ContextGuard) -> Result<StreamState, Error> {
-        Ok(StreamState {
-            stream: Stream::urgent(guard)?,
-            in_flight: VecDeque::new(),
-            spare_events: Vec::new(),
-        })
+impl Streams {
+    /// Submits batches, those of one turn together.
+    fn submit_in_turns(&mut self, guard: &ContextGuard, batches: impl Iterator<Item = CopyBatch>) {
+        if self.in_flight.is_empty() {
+            self.room = FIRST_TURN;
+        }
+        let mut submission = Submission::new();
+        for batch in batches {
+            if self.room == 0 {
+                self.submit(guard, std::mem::take(&mut submission));
+                (self.turn, self.room) = (self.turn + 1, TURN);
+            }
+            let len = batch.copies.iter().map(|copy| copy.len).sum();
+            self.room = self.room.saturating_sub(len);
+            submission.push(batch);
+        }
+        self.submit(guard, submission);
     }
 
     fn submit(&mut self, guard: &ContextGuard, submission: Submission) {
@@ -142,10 +163,13 @@ impl StreamState {
             return;
         }
         match self.enqueue(guard, &submission) {
-            Ok(event) => self.in_flight.push_back((submission, event)),
+            Ok(end) => self.in_flight.push_back(InFlight {
+                submission,
+                turn: self.turn,
+                end,
+            }),
             Err(error) => {
-                // Some of the copies may be in flight.
-                let _ = self.stream.borrow().synchronize(guard);
+                self.synchronize(guard);
                 if submission.len() == 1 {
                     return complete(submission, &Err(error));
                 }
@@ -158,26 +182,42 @@ impl StreamState {
     }
 
     fn enqueue(&mut self, guard: &ContextGuard, submission: &Submission) -> Result<Event, Error> {
+        let stream = match &mut self.all[self.turn % STREAMS] {
+            Some(stream) => stream,
+            none => none.insert(Stream::urgent(guard)?),
+        };
+        let starts_turn = (self.in_flight.back()).is_some_and(|last| last.turn != self.turn);
+        if starts_turn {
+            let before_last = self.in_flight.iter().rfind(|one| one.turn + 2 <= self.turn);
+            before_last.map_or(Ok(()), |one| stream.borrow().wait_for(guard, &one.end))?;
+        }
         let spare = self.spare_events.pop();
         let event = spare.map_or_else(|| Event::new(guard), Ok)?;
         let copies = submission.iter().flat_map(|batch| &batch.copies);
         let copies: SmallVec<[Memcpy<'_>; 16]> = copies.copied().collect();
         // SAFETY: each batch's owner borrows its spans until its outcome is set.
-        unsafe { self.stream.enqueue(guard, &copies) }?;
-        event.mark(guard, self.stream.borrow())?;
+        unsafe { stream.enqueue(guard, &copies) }?;
+        event.mark(guard, stream.borrow())?;
         Ok(event)
     }
 
+    /// Waits for all copies. After an error, some may be in flight with no event to tell of it.
+    fn synchronize(&self, guard: &ContextGuard) {
+        for stream in self.all.iter().flatten() {
+            let _ = stream.borrow().synchronize(guard);
+        }
+    }
+
     fn complete_arrived(&mut self, guard: &ContextGuard) {
-        while let Some((submission, event)) = self.in_flight.pop_front() {
-            let is_reached = event.is_reached(guard);
+        while let Some(oldest) = self.in_flight.pop_front() {
+            let is_reached = oldest.end.is_reached(guard);
             match is_reached {
-                Ok(false) => return self.in_flight.push_front((submission, event)),
+                Ok(false) => return self.in_flight.push_front(oldest),
                 Ok(true) => {}
-                Err(_) => drop(self.stream.borrow().synchronize(guard)),
+                Err(_) => self.synchronize(guard),
             }
-            complete(submission, &is_reached.map(drop));
-            self.spare_events.push(event);
+            complete(oldest.submission, &is_reached.map(drop));
+            self.spare_events.push(oldest.end);
         }
     }
 }

@@ -69,6 +69,8 @@ pub struct FileFacts {
 pub(crate) struct OpenFile {
     /// This comes first, so that it is dropped while the descriptor is open.
     pub nvidia: LazyHandle,
+    /// So does this, which tells later files that the mount is still the same.
+    _remote_mount: Option<Arc<statfs::RemoteMount>>,
     pub descriptor: Descriptor,
     pub facts: FileFacts,
     pub tuning: Tuning,
@@ -89,12 +91,14 @@ impl OpenFile {
     ) -> Result<OpenFile> {
         let fd = owner.as_fd();
         let (stat, flags) = (sys::io::stat(fd)?, rustix::fs::fcntl_getfl(fd)?);
+        let mut remote_mount = None;
         let (filesystem, device, disk_block) = match FileType::from_raw_mode(stat.st_mode) {
             _ if flags.contains(OFlags::PATH) => return Err(Error::errno(libc::EBADF)),
             FileType::BlockDevice => (Filesystem::Block, stat.st_rdev, None),
             FileType::RegularFile => {
-                let (filesystem, disk_block) = statfs::identify(fd, stat.st_dev);
-                (filesystem, stat.st_dev, disk_block)
+                let found = statfs::identify(fd, stat.st_dev);
+                remote_mount = found.mount;
+                (found.filesystem, stat.st_dev, found.disk_block)
             }
             _ => return Err(Error::UnsupportedFile),
         };
@@ -125,7 +129,10 @@ impl OpenFile {
         let io = Box::new(SystemCalls(owner));
         let descriptor = Descriptor::new(io, flags, &stat, filesystem, disk_block);
         let tuning = Tuning::new(settings, cpus, settings.tuning_for(&path));
-        Ok(OpenFile::unused(descriptor, facts, tuning, peer))
+        Ok(OpenFile {
+            _remote_mount: remote_mount,
+            ..OpenFile::unused(descriptor, facts, tuning, peer)
+        })
     }
 
     /// A file of a user-space file system, which lies on no mount.
@@ -155,6 +162,7 @@ impl OpenFile {
             tuning,
             peer,
             nvidia: LazyHandle::default(),
+            _remote_mount: None,
             verdicts: Verdicts::default(),
             counters: OnceBox::new(),
         }

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Result;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
@@ -78,6 +79,14 @@ fn map_for_reading(fd: BorrowedFd<'_>, filesystem: Filesystem, size: u64) -> Res
 }
 
 impl ReadMapping {
+    /// Clears the page tables for a range of the file. A later read fills them again.
+    pub(crate) fn release(&self, range: Range<u64>) {
+        let holds_range = |map: &Arc<Map>| !range.is_empty() && range.end <= map.span().len();
+        if let Some(map) = self.0.upgrade().filter(holds_range) {
+            map.discard(range.start, range.end - range.start);
+        }
+    }
+
     /// Fills spans of the file `fd`, and returns how many of the first ones arrived whole. The others
     /// are left to plain reads, which tell the end of the file from an error.
     pub(crate) fn read(&self, fd: BorrowedFd<'_>, spans: &[FileSpan<'_>]) -> usize {

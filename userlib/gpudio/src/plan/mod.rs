@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use crate::types::{Direction, Reason, Route};
 
 pub(crate) use gather::{GatherFacts, SMALL_RANGE, Source, joins, plan_gather};
-pub(crate) use tuning::Tuning;
+pub(crate) use tuning::{MIN_THREADS_TO_DEMOTE, Tuning};
 
 /// The largest page of any host. A buffer's partial first and last pages are no longer.
 const MAX_PAGE: u64 = 64 << 10;

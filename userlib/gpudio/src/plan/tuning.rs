@@ -9,7 +9,7 @@ use crate::types::Route;
 /// This many threads already fill a PCIe 5 link.
 const MAX_AUTOMATIC_THREADS: usize = 16;
 /// With fewer threads, demoting data takes longer than the copies gain by it.
-const MIN_THREADS_TO_DEMOTE: usize = 8;
+pub(crate) const MIN_THREADS_TO_DEMOTE: usize = 8;
 const CHUNK_STEP: u64 = 64 << 10;
 const MAX_CHUNK: u64 = 16 << 20;
 
@@ -25,6 +25,8 @@ pub(crate) struct Tuning {
     /// reason, because that route can cancel a graph capture.
     pub saves_cpu: bool,
     pub threads: usize,
+    /// Whether no setting gives that number, so that fewer may serve a program that pauses.
+    pub spares_threads: bool,
     pub chunk_size: u64,
     pub queue_depth: usize,
     allows_io_uring: bool,
@@ -39,7 +41,8 @@ impl Tuning {
     /// `cpus` is the number of CPUs that the process may use.
     pub(crate) fn new(settings: &Settings, cpus: usize, mount: Option<&MountTuning>) -> Tuning {
         let mount = mount.cloned().unwrap_or_default();
-        let threads = match mount.threads.unwrap_or(settings.threads) {
+        let given_threads = mount.threads.unwrap_or(settings.threads);
+        let threads = match given_threads {
             0 => cpus.min(MAX_AUTOMATIC_THREADS),
             threads => threads,
         };
@@ -48,6 +51,7 @@ impl Tuning {
         let spins = !saves_cpu && cpus > 1;
         Tuning {
             threads,
+            spares_threads: given_threads == 0,
             chunk_size: chunk_size.clamp(1, MAX_CHUNK).next_multiple_of(CHUNK_STEP),
             queue_depth: mount.queue_depth.unwrap_or(settings.queue_depth).max(1),
             allows_io_uring: settings.io_uring,

@@ -19,6 +19,8 @@ pub(super) struct GatherReader {
     bounce: BounceBuffer,
     segments: Vec<Segment>,
     counts: Vec<u64>,
+    /// How many segments the thread has read of this job.
+    done: usize,
 }
 
 impl GatherReader {
@@ -34,11 +36,11 @@ impl GatherReader {
         let (task, start) = (claim.task(), claim.file_offset());
         let mut segments = gather.segments.at(start..start + claim.len());
         let (mut spans, mut placed, mut total) = (Vec::new(), 0, 0);
-        let mut window = FIRST_WINDOW;
         while placed < claim.len() {
+            let window = (8 * self.done).clamp(FIRST_WINDOW, MAX_SPANS);
             self.segments.clear();
             self.segments.extend(segments.by_ref().take(window));
-            window = MAX_SPANS.min(4 * window);
+            self.done += self.segments.len();
             spans.clear();
             spans.extend(self.segments.iter().map(|segment| {
                 let own = || segment.memory.span(gather);
@@ -76,6 +78,7 @@ impl GatherReader {
                 total += count;
             }
         }
+        gather.release(start..start + claim.len());
         Ok(total)
     }
 }

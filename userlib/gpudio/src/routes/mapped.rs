@@ -108,9 +108,7 @@ impl PinnedRange {
             drop(self);
             sender.put(());
         });
-        if let Err(work) = CPU_POOL.get().run(None, work, Duration::ZERO) {
-            work();
-        }
+        CPU_POOL.get().run_or_block(None, work, Duration::ZERO);
         finished.take_within(Duration::ZERO, MAX_UNPIN_TIME);
     }
 }

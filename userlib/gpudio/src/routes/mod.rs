@@ -17,7 +17,7 @@ use crate::copy::CopyResources;
 use crate::cuda::Context;
 use crate::error::Result;
 use crate::file::WriteMapping;
-use crate::sched::{Chunking, Job, Runner, Task};
+use crate::sched::{Chunking, Job, Pause, Runner, Task};
 use crate::types::{Direction, Route};
 
 pub(crate) use nvidia::{len_before_last_block, reason_for_shortfall, sync_if_asked};
@@ -55,7 +55,7 @@ impl JobRunner {
         JobRunner {
             context: tasks[0].context,
             resources,
-            host_io: Chunking::for_host_io(tasks, writes.max_writers()),
+            host_io: Chunking::for_host_io(tasks, writes.max_writers(), Pause::so_far()),
             host_block: tasks.iter().map(Task::host_block).fold(1, u64::max),
             writes,
             remote_size: OnceLock::new(),

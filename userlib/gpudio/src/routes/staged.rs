@@ -14,7 +14,7 @@ use crate::copy::{Copier, CopyResources, Pending, SMALL_SLOT, SlotPair};
 use crate::cuda::{Context, Memcpy};
 use crate::error::{Error, Result};
 use crate::file::{Access, read_each};
-use crate::sched::{Claim, Claims, FinishedRequests, Job, LONG_READ, Task};
+use crate::sched::{Claim, Claims, FinishedRequests, Job, Task};
 use crate::sys::arch;
 use crate::types::{Direction, FileSpan, HostSpan, Route, Segment};
 
@@ -85,9 +85,7 @@ pub(super) fn run(
         pair,
         reader: RefCell::default(),
     };
-    // In a long read the link is the limit, and a thread that is ahead of it may as well nap.
-    let is_long = job.direction == Direction::Read && bytes > LONG_READ;
-    let spin = tuning.spin / if is_long { 10 } else { 1 };
+    let spin = tuning.spin / if chunking.naps { 10 } else { 1 };
     if chunking.is_remote {
         run_remote(job, &stager, spin);
         return Ok(());
@@ -113,7 +111,7 @@ pub(super) fn run(
             slot ^= 1;
         }
     }
-    stager.finish(in_flight[slot ^ 1].take(), tuning.spin);
+    stager.finish(in_flight[slot ^ 1].take(), spin);
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 //! How finely a route's work is cut, and how many threads share it.
 
+use super::pause::Pause;
 use super::task::Task;
 use crate::copy::SMALL_SLOT;
 use crate::file::Access;
-use crate::plan::{Source, Tuning};
+use crate::plan::{MIN_THREADS_TO_DEMOTE, Source, Tuning};
 use crate::sys::ring::Ring;
 use crate::types::Direction;
 
@@ -18,7 +19,7 @@ const MAPPED_RANGE_COST: u64 = 1 << 10;
 /// A copy to the GPU takes as long for fewer bytes.
 const MIN_CLAIM: u64 = 16 << 10;
 /// A longer cached read is limited by the link: it takes double chunks, and spins less.
-pub(crate) const LONG_READ: u64 = 256 << 20;
+const LONG_READ: u64 = 256 << 20;
 /// With less data, demoting it takes longer than the copies gain.
 const MIN_BYTES_TO_DEMOTE: u64 = 1 << 20;
 
@@ -34,6 +35,8 @@ pub(crate) struct Chunking {
     pub first_bytes: u64,
     /// Whether data is to leave the reading core's cache before the GPU copies it.
     pub demotes: bool,
+    /// Whether a thread that waits for its copies soon naps, rather than spins.
+    pub naps: bool,
     /// Whether each claim waits for a server. Then every waiting claim gets a thread of its own,
     /// and fills a whole pair of slots.
     pub is_remote: bool,
@@ -69,6 +72,7 @@ impl Chunking {
             pieces,
             first_bytes: bytes,
             demotes: false,
+            naps: false,
             is_remote: false,
         }
     }
@@ -80,12 +84,12 @@ impl Chunking {
     }
 
     /// The chunking of a job's `pread`s or `pwrite`s, of which `max_writers` can run at once.
-    pub(crate) fn for_host_io(tasks: &[Task], max_writers: usize) -> Chunking {
+    pub(crate) fn for_host_io(tasks: &[Task], max_writers: usize, pause: Pause) -> Chunking {
         let (tuning, total) = (&tasks[0].file.tuning, tasks.iter().map(Task::len).sum());
         if let Some(chunking) = Chunking::for_cold_gather(&tasks[0]) {
             chunking
         } else if tasks[0].gather.is_some() {
-            Chunking::for_cached_gathers(tasks, tuning, total)
+            Chunking::for_cached_gathers(tasks, tuning, total, pause)
         } else if waits_for_server(tasks) {
             Chunking {
                 is_remote: true,
@@ -94,7 +98,9 @@ impl Chunking {
         } else if tasks.iter().any(|task| task.path.waits_for_storage) {
             Chunking::for_storage(tasks, tuning, total)
         } else if tasks[0].direction == Direction::Read {
-            Chunking::for_cached_reads(tasks.len() as u64, tuning, total)
+            let count = tasks.len() as u64;
+            let cost = total + CALL_COST * (count - 1);
+            Chunking::for_cached_reads(tuning, (count, total, cost), pause)
         } else {
             let bytes = (total / 4).max(1).next_multiple_of(SMALL_SLOT);
             let threads = max_writers.min(tuning.threads);
@@ -175,15 +181,15 @@ impl Chunking {
 
     /// For gathers from the page cache. The more their ranges cost beside their bytes, the fewer
     /// bytes make a claim.
-    fn for_cached_gathers(tasks: &[Task], tuning: &Tuning, total: u64) -> Chunking {
+    fn for_cached_gathers(tasks: &[Task], tuning: &Tuning, total: u64, pause: Pause) -> Chunking {
         let gathers = tasks.iter().filter_map(|task| task.gather.as_ref());
         let overheads = gathers.map(|gather| match gather.source {
             Source::Mapping => gather.segments.count() * MAPPED_RANGE_COST,
             _ => gather.segments.count() * CALL_COST,
         });
         let cost = overheads.fold(total, u64::saturating_add);
-        let claims = (cost / (2 * SMALL_SLOT)).clamp(1, 4 * tuning.threads as u64);
-        let usual = Chunking::for_cached_reads(tasks.len() as u64, tuning, total);
+        let usual = Chunking::for_cached_reads(tuning, (tasks.len() as u64, total, cost), pause);
+        let claims = (cost / (2 * SMALL_SLOT)).clamp(1, 4 * usual.threads as u64);
         let bytes = total.div_ceil(claims).clamp(MIN_CLAIM, usual.bytes);
         Chunking {
             bytes,
@@ -192,21 +198,32 @@ impl Chunking {
         }
     }
 
-    /// For reads from the page cache, where what counts is to keep the cores and the link busy.
-    fn for_cached_reads(count: u64, tuning: &Tuning, total: u64) -> Chunking {
+    /// For `count` reads of `total` bytes from the page cache, which take as long as copying `cost`
+    /// bytes. What counts is to keep the cores and the link busy, or after a pause to spare the cores.
+    fn for_cached_reads(
+        tuning: &Tuning,
+        (count, total, cost): (u64, u64, u64),
+        pause: Pause,
+    ) -> Chunking {
+        let enough = pause.max_threads(cost);
+        let is_sparing = tuning.spares_threads && enough < tuning.threads;
+        let threads = if is_sparing { enough } else { tuning.threads };
         // Each thread gets several claims, so that one's copy overlaps the next one's read.
-        let cost = total + CALL_COST * (count - 1);
-        let share = (cost / (4 * tuning.threads as u64)).next_power_of_two();
+        let share = (cost / (4 * threads as u64)).next_power_of_two();
         // In a long read, a double chunk pushes the one before out of the core's cache at no cost.
         let (is_long, are_small) = (total > LONG_READ, total / count < SMALL_SLOT);
         let max_bytes = tuning.chunk_size * if is_long { 2 } else { 1 };
         let bytes = share.max(SMALL_SLOT).min(max_bytes);
+        let demoting_pays =
+            total >= MIN_BYTES_TO_DEMOTE && (threads >= MIN_THREADS_TO_DEMOTE || !is_sparing);
         Chunking {
-            threads: tuning.threads,
+            threads,
             bytes,
             pieces: (2 * bytes / CALL_COST).max(1) as usize,
             first_bytes: if are_small { SMALL_SLOT / 2 } else { bytes },
-            demotes: tuning.demotes && !is_long && total >= MIN_BYTES_TO_DEMOTE,
+            demotes: tuning.demotes && demoting_pays && !is_long,
+            // In a long read the link is the limit, and a thread that is ahead of it gains nothing.
+            naps: is_long || (is_sparing && threads > 1),
             is_remote: false,
         }
     }

@@ -1,5 +1,6 @@
 //! What a task has besides, if it reads many ranges.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -42,6 +43,18 @@ impl Gather {
     /// The mapping to copy from, while that pays.
     pub(crate) fn mapping(&self) -> Option<&ReadMapping> {
         (self.mapping.as_ref()).filter(|_| !self.has_missed.load(Relaxed))
+    }
+
+    /// Unmaps the pages behind some positions of a strided gather, which passes over them once. That
+    /// keeps the resident size small, and spares `munmap` a long walk on one thread.
+    pub(crate) fn release(&self, positions: Range<u64>) {
+        let (Some(mapping), Segments::Strided { run, .. }) = (&self.mapping, &*self.segments)
+        else {
+            return;
+        };
+        let [first, last] =
+            [positions.start, positions.end - 1].map(|at| self.segments.get(at / run));
+        mapping.release(first.file_offset..last.in_file().end);
     }
 
     pub(crate) fn note_miss(&self) {

@@ -22,20 +22,23 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
 use super::chunking::Chunking;
 use super::claim::{Claim, Claims};
 use super::last_block::LastBlock;
+use super::pause::Pause;
 use super::queue::{Queues, TaskPiece};
 use super::task::{Report, Results, Task};
 use crate::error::{Error, Result};
 use crate::file::OpenFile;
 use crate::plan::Tuning;
-use crate::sys::cpu::Node;
+use crate::sys::cpu::{Node, yield_to_program};
 use crate::sys::pool::{CPU_POOL, Pool, SERVER_POOL, STORAGE_POOL, Started};
 use crate::sys::sync::{catch_panic, lock};
+use crate::sys::thread;
 use crate::types::{Direction, Reason, Route};
 
 /// How many sleeping workers one thread wakes at a time. Those wake others, so nobody pays for all.
@@ -59,6 +62,8 @@ pub(crate) struct Job {
     runner: Box<dyn Runner>,
     report: Report,
     pool: &'static Pool,
+    /// How long its workers spin for the next job.
+    spin_after: Duration,
     node: Option<&'static Node>,
     threads: CachePadded<AtomicUsize>,
     /// How many of those threads wait for a server.
@@ -104,6 +109,7 @@ impl Job {
             runner,
             report,
             pool: pool.get(),
+            spin_after: Pause::so_far().spin(first.file.tuning.spin),
             node: first.context.and_then(|context| context.node.as_ref()),
             threads: CachePadded::new(AtomicUsize::new(1)),
             waiting: CachePadded::default(),
@@ -119,16 +125,19 @@ impl Job {
 
     /// Starts the job on a worker.
     pub(crate) fn spawn(self: Arc<Job>) {
-        let (pool, spin) = (self.pool, self.tuning.spin);
+        let (pool, spin) = (self.pool, self.spin_after);
         let file = Some(self.file().descriptor.id);
-        if let Err(work) = pool.run(file, Box::new(move || self.work_as_worker()), spin) {
-            // With no thread to be had, late is better than never.
-            work();
-        }
+        pool.run_or_block(file, Box::new(move || self.work_as_worker()), spin);
     }
 
     fn work_as_worker(self: &Arc<Job>) {
-        Node::place_worker(self.node);
+        if thread::is_ours() {
+            Node::place_worker(self.node);
+            // Threads that wait for storage use little CPU time, and must be quick to wake.
+            if std::ptr::eq(self.pool, CPU_POOL.get()) {
+                yield_to_program();
+            }
+        }
         self.work();
     }
 
@@ -186,7 +195,7 @@ impl Job {
             let job = Arc::clone(self);
             let work = Box::new(move || job.work_as_worker());
             let limit = chunking.threads.max(self.tuning.threads);
-            match self.pool.offer(limit, work, self.tuning.spin) {
+            match self.pool.offer(limit, work, self.spin_after) {
                 Started::AtOnce => {}
                 Started::Slowly => woken += 1,
                 Started::Never => {
@@ -275,6 +284,7 @@ impl Job {
         }
         let count = results.len();
         if self.ending.finished_tasks.fetch_add(count, SeqCst) + count == self.tasks.len() {
+            Pause::begin();
             *lock(&self.ending.last_results) = results;
         } else {
             self.deliver(results);

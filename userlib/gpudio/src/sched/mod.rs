@@ -18,14 +18,16 @@ mod each;
 mod gather;
 mod job;
 mod last_block;
+mod pause;
 mod queue;
 mod task;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use chunking::{Chunking, LONG_READ};
+pub(crate) use chunking::Chunking;
 pub(crate) use claim::{Claim, Claims, FinishedRequests};
 pub(crate) use each::{ForEach, Waited};
 pub(crate) use gather::Gather;
 pub(crate) use job::{Job, Runner};
+pub(crate) use pause::Pause;
 pub(crate) use task::{IoPath, Report, Results, Task};

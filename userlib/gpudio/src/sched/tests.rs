@@ -20,6 +20,7 @@ use crate::types::{CallerMemory, Dimension, Direction, Reason, Route, Segment, S
 
 const BLOCK: u64 = 64 << 10;
 const THREADS: usize = 4;
+const NO_PAUSE: Pause = Pause(Duration::ZERO);
 
 /// An empty file, so that every write makes it grow.
 fn file(settings: &Settings) -> Arc<OpenFile> {
@@ -312,7 +313,7 @@ fn the_last_result_waits_until_no_thread_is_in_a_route() {
 #[test]
 fn small_cached_reads_wake_nobody_and_large_ones_wake_all() {
     let threads = |len| {
-        let chunking = Chunking::for_host_io(&one_task(Read, Route::Host, len), 1);
+        let chunking = Chunking::for_host_io(&one_task(Read, Route::Host, len), 1, NO_PAUSE);
         chunking.threads_for((len, 1))
     };
     assert_eq!([threads(4096), threads(1 << 30)], [1, THREADS]);
@@ -337,7 +338,7 @@ fn a_gathers_claims_follow_the_cost_of_its_ranges() {
             }],
         };
         tasks[0].gather = Some(Box::new(Gather::new(Arc::new(segments), source, None)));
-        Chunking::for_host_io(&tasks, 1).bytes
+        Chunking::for_host_io(&tasks, 1, NO_PAUSE).bytes
     };
     assert_eq!(claim_len(128, 4096, Source::Cache), 16 * 4096);
     assert_eq!(claim_len(128, 4096, Source::Mapping), 32 * 4096);
@@ -346,4 +347,29 @@ fn a_gathers_claims_follow_the_cost_of_its_ranges() {
         claim_len(1000, 2, Source::Joined { spacing: 8192 }),
         128 * 2
     );
+}
+
+#[test]
+fn a_program_that_pauses_gets_fewer_threads_unless_it_has_set_their_number() {
+    let threads = |settings: &Settings, len: u64, micros| {
+        let mut tasks = one_task(Read, Route::Host, len);
+        tasks[0].file = file(settings);
+        Chunking::for_host_io(&tasks, 1, Pause(Duration::from_micros(micros))).threads
+    };
+    let mut settings = Settings::default();
+    let after = [0, 900, 1300, 3000, u64::MAX];
+    let by_pause = after.map(|pause| threads(&settings, 16 << 20, pause));
+    assert_eq!(by_pause, [THREADS, THREADS, 3, 2, 2]);
+    let by_len = [1, 1 << 30].map(|len| threads(&settings, len, 3000));
+    assert_eq!(by_len, [1, THREADS]);
+    settings.threads = 7;
+    assert_eq!(threads(&settings, 16 << 20, 3000), 7);
+}
+
+#[test]
+fn workers_spin_through_brief_pauses_only() {
+    let micros = Duration::from_micros;
+    let spins = [0, 300, 500].map(|pause| Pause(micros(pause)).spin(micros(200)));
+    assert_eq!(spins, [200, 500, 0].map(micros));
+    assert_eq!(Pause(micros(1)).spin(Duration::ZERO), Duration::ZERO);
 }

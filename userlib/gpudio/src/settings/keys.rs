@@ -170,7 +170,7 @@ pub static KEYS: &[Key] = &[
         .about("Whether the automatic route saves time or CPU time.")
         .apply(|s, v| s.prefer = if v.text() == "speed" { Prefer::Speed } else { Prefer::LowCpu }),
     Key::new("gpudio.threads", Kind::Count(0, 1024), "0").env("GPUDIO_THREADS")
-        .about("Worker threads; 0 follows the CPU affinity and quota.")
+        .about("Worker threads; 0 follows the CPU affinity, the quota and the need.")
         .apply(|s, v| s.threads = v.number() as usize),
     Key::new("gpudio.chunk_size", Kind::Pages(64 << 10, 16 * MIB), "1MiB").env("GPUDIO_CHUNK_SIZE")
         .about("The size of one pipelined piece. Cached reads of over 256 MiB take two at a time.")

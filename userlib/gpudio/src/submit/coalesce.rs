@@ -108,7 +108,7 @@ impl Coalescer {
             file_offset: op.file_offset,
             memory: op.memory,
         });
-        let segments = Arc::new(Segments::list(segments).ok()?);
+        let segments = Arc::new(Segments::list(segments, self.run.len()).ok()??);
         let place = (self.gathers.len(), Kind::Coalesced);
         let task = gather::plan(first, &segments, place, &location, cache)?;
         let coalesced = Coalesced {

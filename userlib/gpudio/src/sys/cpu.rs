@@ -1,9 +1,14 @@
-//! Keeps workers on the CPUs next to their GPU.
+//! Which CPUs our threads run on, and at what priority.
 
 use std::cell::Cell;
 
 use gpudio_host::{PciAddress, PciDevice, numa};
+use rustix::process::{getpid, getpriority_process, setpriority_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// A worker then gets a quarter of a CPU that a thread of the program wants too. With much less, it
+/// would hold the CUDA driver's locks for long.
+const NICE_STEPS: i32 = 5;
 
 /// A NUMA node, with those of its CPUs that the process may use.
 #[derive(Clone, Copy)]
@@ -23,6 +28,26 @@ pub fn current_cpu() -> usize {
 
 thread_local! {
     static PLACED_ON: Cell<Option<Node>> = const { Cell::new(None) };
+    static BOUND_TO: Cell<Option<usize>> = const { Cell::new(None) };
+    static IS_LOWERED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Keeps the calling thread, which is one of ours, on one CPU. A failure only costs speed.
+pub(super) fn move_to(cpu: usize) {
+    if cpu < CpuSet::MAX_CPU && BOUND_TO.replace(Some(cpu)) != Some(cpu) {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        let _ = sched_setaffinity(None, &only);
+    }
+}
+
+/// Lowers the calling worker's priority below that of the program's main thread.
+pub(crate) fn yield_to_program() {
+    if !IS_LOWERED.replace(true) {
+        // Linux gives each thread a priority of its own, and the process's id names the main one.
+        let program = getpriority_process(Some(getpid()));
+        let _ = program.and_then(|nice| setpriority_process(None, nice + NICE_STEPS));
+    }
 }
 
 impl Node {

@@ -6,7 +6,7 @@ use std::io::{Error, Result};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use linux_raw_sys::general::{__NR_cachestat, cachestat, cachestat_range};
+use linux_raw_sys::general::{__NR_cachestat, STATX_MNT_ID_UNIQUE, cachestat, cachestat_range};
 use linux_raw_sys::ioctl::BLKGETSIZE64;
 use rustix::fs::{AtFlags, FallocateFlags, FileType, Stat, StatxFlags};
 use rustix::io::retry_on_intr;
@@ -102,6 +102,14 @@ pub(crate) fn last_known_size(fd: BorrowedFd<'_>) -> Result<u64> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let stat = retry_on_intr(|| rustix::fs::statx(fd, c"", flags, StatxFlags::SIZE))?;
     Ok(stat.stx_size)
+}
+
+/// A number for the file's mount that no other mount ever gets. Linux 6.8 and later have one.
+pub(crate) fn unique_mount_id(fd: BorrowedFd<'_>) -> Option<u64> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let wanted = StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);
+    let stat = retry_on_intr(|| rustix::fs::statx(fd, c"", flags, wanted)).ok()?;
+    (stat.stx_mask & STATX_MNT_ID_UNIQUE != 0).then_some(stat.stx_mnt_id)
 }
 
 /// Whether the program holds a lease through this descriptor.

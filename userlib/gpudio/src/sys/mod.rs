@@ -10,7 +10,7 @@ pub(crate) mod pool;
 pub(crate) mod private_table;
 pub(crate) mod ring;
 pub(crate) mod sync;
-mod thread;
+pub(crate) mod thread;
 
 use std::io::{Error, ErrorKind, Result};
 use std::mem::MaybeUninit;

@@ -4,6 +4,9 @@
 //! for a file drops every POSIX lock that the table's owner holds on that file, so the second one
 //! lives apart from the program's table. Code that runs on these threads must not call CUDA or log,
 //! because the descriptors that those need are not in this table.
+//!
+//! A call runs on its caller's CPU, which the caller yields to it. That wakes no other CPU, and
+//! leaves the data in the cache that a call of the caller's own would have left it in.
 
 use std::io::{Error, ErrorKind, Result};
 use std::marker::PhantomData;
@@ -12,36 +15,42 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use rustix::fs::{Advice, Mode, OFlags};
 use rustix::io::retry_on_intr;
 use rustix::thread::UnshareFlags;
 
+use super::cpu::{current_cpu, move_to};
 use super::io::{file_id, has_lease, stat};
 use super::per_process::{PerProcess, generation};
 use super::pool::{Pool, Work};
 use super::sync::{Cooldown, Oneshot, SPIN, catch_panic, lock};
 use super::thread::{self, Role};
 
-/// The threads, and the lock under which they are started.
-static THREADS: PerProcess<(OnceLock<Pool>, Mutex<()>)> = PerProcess::new();
+/// CPUs share a pool only on a machine that has more than this.
+const POOLS: usize = 256;
+
+/// The threads by their CPU, and the lock under which the first is started.
+static THREADS: PerProcess<(OnceLock<Vec<Pool>>, Mutex<()>)> = PerProcess::new();
 
 /// Proof that this thread has the private table.
 pub(crate) struct Table(PhantomData<*const ()>);
 
 /// Runs `call` on a thread with the private table, and waits for it.
 pub(crate) fn run<T: Send>(call: impl FnOnce(&Table) -> Result<T> + Send) -> Result<T> {
-    let pool = pool().ok_or(ErrorKind::Unsupported)?;
+    let (pools, cpu) = (pools().ok_or(ErrorKind::Unsupported)?, current_cpu());
     let reply = Arc::new(Oneshot::default());
     let sender = Arc::clone(&reply);
     let work: Box<dyn FnOnce() + Send + '_> = Box::new(move || {
+        move_to(cpu);
         sender.put(catch_panic(|| call(&Table(PhantomData))));
     });
     // SAFETY: the work's borrows end before it replies. We wait for that, or get the work back.
     let work = unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Work>(work) };
-    pool.run(None, work, SPIN / 4)
-        .map_err(|_| ErrorKind::OutOfMemory)?;
-    reply.take(SPIN / 10).ok_or(ErrorKind::Other)?
+    let started = pools[cpu % POOLS].run(None, work, Duration::ZERO);
+    started.map_err(|_| ErrorKind::OutOfMemory)?;
+    reply.take_yielding(SPIN).ok_or(ErrorKind::Other)?
 }
 
 /// A descriptor in the private table, which is opened on first use.
@@ -122,17 +131,17 @@ fn close(fd: RawFd) {
 }
 
 /// Returns `None` if the kernel or a sandbox forbids a private table. The next call tries again.
-fn pool() -> Option<&'static Pool> {
-    let (pool, starting) = THREADS.get();
-    pool.get().or_else(|| {
+fn pools() -> Option<&'static Vec<Pool>> {
+    let (pools, starting) = THREADS.get();
+    pools.get().or_else(|| {
         let _alone = lock(starting);
-        let started = || start().map(|new| pool.get_or_init(|| new));
-        pool.get().or_else(started)
+        let started = || start().map(|new| pools.get_or_init(|| new));
+        pools.get().or_else(started)
     })
 }
 
 /// Starts the one thread that creates all the others, since a thread inherits its creator's table.
-fn start() -> Option<Pool> {
+fn start() -> Option<Vec<Pool>> {
     let (requests, queue) = channel::<(Work, Sender<Result<()>>)>();
     let (report, has_left) = channel();
     let spawner = move || {
@@ -149,7 +158,8 @@ fn start() -> Option<Pool> {
         let _ = requests.send((body, reply));
         spawned.recv().map_err(Error::other)?
     };
-    has_left.recv().ok()?.then(|| Pool::with_spawner(spawn))
+    let pools = std::iter::repeat_n(spawn, POOLS).map(Pool::with_spawner);
+    has_left.recv().ok()?.then(|| pools.collect())
 }
 
 fn leave_shared_table() -> Result<()> {

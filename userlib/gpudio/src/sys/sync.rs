@@ -101,10 +101,10 @@ fn relax(waited: Duration) {
     // On a crowded machine, the thread that we wait for may need this core.
     if waited > Duration::from_micros(20) {
         std::thread::yield_now();
+        (0..8).for_each(|_| std::hint::spin_loop());
     }
-    for _ in 0..8 {
-        std::hint::spin_loop();
-    }
+    // One pause only, as a small copy ends within microseconds and each pause delays the news.
+    std::hint::spin_loop();
 }
 
 /// Repeats `attempt` until it gives a value, or returns `None` after `limit`. Between attempts it
@@ -180,6 +180,16 @@ impl<T> Oneshot<T> {
         }
         self.is_full.store(false, Ordering::Relaxed);
         state.0.take()
+    }
+
+    /// Waits for a value that a thread on this very CPU makes: it yields for `limit`, and then
+    /// sleeps. A thread that slept at once would often be woken on another CPU.
+    pub(crate) fn take_yielding(&self, limit: Duration) -> T {
+        let start = Instant::now();
+        while !self.is_full.load(Ordering::Acquire) && start.elapsed() < limit {
+            std::thread::yield_now();
+        }
+        self.take(Duration::ZERO)
     }
 
     /// Waits for the value as long as it takes.

@@ -1,5 +1,6 @@
 //! The library's own threads, and whether the program has any left.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsString, c_void};
 use std::fs;
@@ -40,6 +41,15 @@ const FAULTS: [i32; 6] = [
     libc::SIGTRAP,
 ];
 
+thread_local! {
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the calling thread is one of ours, and not the program's.
+pub(crate) fn is_ours() -> bool {
+    IS_OURS.get()
+}
+
 /// Starts a detached thread that takes none of the process's signals.
 ///
 /// `std::thread` will not do: it needs thread-local state that is gone when `atexit` handlers run.
@@ -53,6 +63,7 @@ pub(super) fn spawn(role: Role, body: impl FnOnce() + Send + 'static) -> Result<
             libc::prctl(libc::PR_SET_NAME, role.name().as_ptr());
             body
         };
+        IS_OURS.set(true);
         catch_panic(body);
         null_mut()
     }

@@ -56,17 +56,19 @@ pub(crate) enum Segments {
 }
 
 impl Segments {
-    /// Lists segments that are not empty, and whose lengths add up to less than 2^64.
+    /// Lists up to `max_count` segments that are not empty, and whose lengths add up to less than
+    /// 2^64. Returns `None` if there is no segment.
     pub(crate) fn list(
-        segments: impl ExactSizeIterator<Item = Segment>,
-    ) -> Result<Segments, TryReserveError> {
+        segments: impl Iterator<Item = Segment>,
+        max_count: usize,
+    ) -> Result<Option<Segments>, TryReserveError> {
         let (mut list, mut position) = (Vec::new(), 0);
-        list.try_reserve_exact(segments.len())?;
+        list.try_reserve_exact(max_count)?;
         for segment in segments {
             list.push((position, segment));
             position += segment.len();
         }
-        Ok(Segments::List(list))
+        Ok((position > 0).then_some(Segments::List(list)))
     }
 
     pub(crate) fn count(&self) -> u64 {

@@ -32,6 +32,9 @@ class Memory:
 
 def memory_of(buffer: Any) -> Memory:
     """Describes `buffer` by the first protocol that it supports."""
+    torch = sys.modules.get("torch")
+    if torch is not None and type(buffer) is torch.Tensor and _is_plain_on_gpu(torch, buffer):
+        return _from_gpu_tensor(torch, buffer)
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError, BufferError):
@@ -62,6 +65,24 @@ def increment_version(buffer: object) -> None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):
         torch.autograd.graph.increment_version(buffer)
+
+
+def _is_plain_on_gpu(torch: Any, tensor: Any) -> bool:
+    """Whether a tensor's values are its bytes on a GPU, and autograd has no claim on them."""
+    return bool(
+        tensor.is_cuda
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+    )
+
+
+def _from_gpu_tensor(torch: Any, tensor: Any) -> Memory:
+    """Goes round DLPack, whose export takes longer than a small read does."""
+    address, stream = tensor.data_ptr(), torch.cuda.current_stream(tensor.get_device())
+    fence = _native.fence(stream.cuda_stream, address)
+    return Memory(address, tensor.nbytes, False, tensor.untyped_storage(), fence)
 
 
 def _from_view(view: memoryview) -> Memory:

@@ -179,7 +179,7 @@ class File:
         memory = writable_memory(buffer)
         place = (memory.address, memory.size)
         submit = partial(_native.Batch.gather, handle, ranges, place, memory, memory.fence)
-        future: Future[list[int]] = _futures.start(False, submit, list, self._outstanding)
+        future = _futures.start(False, submit, lambda counts: counts, self._outstanding)
         increment_version(buffer)
         return future
 

@@ -2,19 +2,20 @@
 
 The engine's threads never take the GIL. Each batch has a number, its ticket, which the engine puts
 on a queue when the batch ends. One Python thread, the completion thread, takes tickets from that
-queue and completes their futures. Callbacks run on other threads, so a callback cannot delay a
-result.
+queue and completes their futures. A thread that asks for a quick batch's result completes that
+future itself. Callbacks run on other threads, so a callback cannot delay a result.
 """
 
 import atexit
 import concurrent.futures
+import contextlib
 import itertools
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from . import _native
@@ -41,6 +42,7 @@ class BatchFuture(Future[T]):
 
     - `File.sync` and `File.close` wait for the batch itself, so they can return, or raise its
       error, just before the future is done. Two threads may then both get the same error.
+    - A waiter and the completion thread may both call `complete`. The first sets the outcome.
     - A callback that is added once the future is done runs at once on the caller's thread, possibly
       before the callbacks that were added earlier.
     - A forked child inherits running futures, but not the threads that would complete them. There
@@ -51,6 +53,7 @@ class BatchFuture(Future[T]):
         self,
         write: bool,
         batch: _native.Batch,
+        ticket: int,
         make_result: Callable[[list[int]], T],
         outstanding: "set[BatchFuture[Any]]",
     ) -> None:
@@ -58,7 +61,7 @@ class BatchFuture(Future[T]):
         self.set_running_or_notify_cancel()  # I/O in flight cannot be cancelled.
         self.write = write
         self._batch, self._make_result, self._outstanding = batch, make_result, outstanding
-        self._completions = _completions
+        self._completions, self._ticket = _completions, ticket
         self._seen = False
         # This list becomes None once `complete` has taken the callbacks out of it.
         self._waiting_callbacks: list[Callable[[Future[T]], object]] | None = []
@@ -69,8 +72,11 @@ class BatchFuture(Future[T]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._completions is not _completions and not self.done():
-            raise _native.Error("this I/O was started by the parent process")
+        if not self.done():
+            if self._completions is not _completions:
+                raise _native.Error("this I/O was started by the parent process")
+            if timeout is None and not self.write:
+                self._complete_if_quick()
         failure = super().exception(timeout)
         if failure is not None:
             self._mark_seen()
@@ -108,16 +114,27 @@ class BatchFuture(Future[T]):
             # is recorded, so that either order leaves no record behind.
             if self._seen or not self.write:
                 self._mark_seen()
-            self.set_exception(error)
+            with contextlib.suppress(InvalidStateError):
+                self.set_exception(error)
         else:
             self._outstanding.discard(self)
-            self.set_result(result)
+            with contextlib.suppress(InvalidStateError):
+                self.set_result(result)
         with completions.lock:
             callbacks, self._waiting_callbacks = self._waiting_callbacks, None
         if callbacks:
             completions.start_callbacks().submit(lambda: self._call(callbacks), self._end_write)
         else:
             self._end_write()
+
+    def _complete_if_quick(self) -> None:
+        """Saves the wake-ups of the completion thread and of this one."""
+        try:
+            if self._batch.watch():
+                self._completions.complete(self._ticket)
+        except BaseException:  # After Ctrl-C, the completion thread takes over.
+            self._batch.repost()
+            raise
 
     def _call(self, callbacks: list[Callable[[Future[T]], object]]) -> None:
         for callback in callbacks:
@@ -223,10 +240,12 @@ class _Completions:
 
     def complete(self, ticket: int) -> None:
         with self.lock:
-            future = self.pending.pop(ticket, None)
-        # The future is missing if `start` has completed it, or was interrupted before storing it.
+            future = self.pending.get(ticket)
+        # The future is missing if it is done, or if `start` was interrupted before storing it.
         if future is not None:
             future.complete()
+            with self.lock:
+                self.pending.pop(ticket, None)
 
 
 _completions = _Completions()
@@ -250,7 +269,8 @@ def start(
         must_wait = write and not completions.delay_exit()
         ticket = next(completions.tickets)
         batch = submit((completions.finished, ticket))
-        future = completions.pending[ticket] = BatchFuture(write, batch, make_result, outstanding)
+        future = BatchFuture(write, batch, ticket, make_result, outstanding)
+        completions.pending[ticket] = future
         if write:
             completions.active_writes.add(future)
     if not has_thread:

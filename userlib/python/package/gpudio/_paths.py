@@ -34,5 +34,5 @@ def local_paths(paths: Iterable[StrPath]) -> list[str]:
     """Returns several paths as text. It refuses URLs, and one path in place of a list."""
     if isinstance(paths, str | bytes | os.PathLike):
         raise TypeError(f"paths is one path: pass a list, as in [{paths!r}]")
-    texts = list(map(os.fsdecode, paths))
+    texts = [path if type(path) is str else os.fsdecode(path) for path in paths]
     return [local_path(text) if ":/" in text else text for text in texts]

@@ -12,7 +12,7 @@ mod watchdog;
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::PerProcess;
 use super::sync::{Oneshot, catch_panic, lock};
@@ -117,6 +117,11 @@ impl Pool {
         Ok(())
     }
 
+    /// As [`run`](Self::run). With no thread to be had, the caller does the work itself.
+    pub(crate) fn run_or_block(&'static self, file: Option<FileId>, work: Work, spin: Duration) {
+        self.run(file, work, spin).unwrap_or_else(|work| work());
+    }
+
     /// Runs `work` only if fewer than `limit` threads are busy.
     pub(crate) fn offer(&'static self, limit: usize, work: Work, spin: Duration) -> Started {
         let mut state = lock(&self.state);
@@ -189,15 +194,10 @@ impl Pool {
     /// The body of each thread.
     fn serve(&self) {
         let (inbox, mut spin) = (Arc::default(), Duration::ZERO);
-        let mut idle_since = Instant::now();
         while let Some((work, next_spin)) = self.next_assignment(&inbox, spin) {
-            // A caller that has paused is likely to pause again, and spinning would then be in vain.
-            // The limit leaves room for the time that waking this thread has taken.
-            let was_brief = idle_since.elapsed() <= 2 * next_spin;
-            spin = if was_brief { next_spin } else { Duration::ZERO };
+            spin = next_spin;
             // The work reports its own failures. The thread must live on, to keep the count true.
             catch_panic(work);
-            idle_since = Instant::now();
         }
     }
 

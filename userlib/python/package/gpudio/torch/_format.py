@@ -70,7 +70,7 @@ _DTYPES: dict[str, torch.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
-Entry = tuple[str, list[int], int]
+Entry = tuple[str, tuple[int, ...], int]
 """A tensor in a header: the code of its dtype, its shape and its offset in the file."""
 
 
@@ -131,14 +131,14 @@ def empty_like(path: Path, name: str, entry: Entry, device: torch.device) -> tor
     if code == "F4":  # The format counts 4-bit values; PyTorch counts pairs of them.
         if not shape or shape[-1] % 2:
             raise FormatError(f"{path}: {name!r} has 4-bit values in rows of odd length")
-        shape = [*shape[:-1], shape[-1] // 2]
+        shape = (*shape[:-1], shape[-1] // 2)
     # The header's check has bounded the shape of any tensor that has values.
     if 0 not in shape:
         return torch.empty(shape, dtype=_DTYPES[code], device=device)
     try:
         layout = torch.empty(shape, dtype=_DTYPES[code], device="meta")
     except (RuntimeError, TypeError):
-        raise FormatError(f"{path}: {name!r} has the impossible shape {shape}") from None
+        raise FormatError(f"{path}: {name!r} has the impossible shape {list(shape)}") from None
     return torch.empty_like(layout, device=device)
 
 

@@ -4,13 +4,16 @@ Each tensor is one request, which names the strides of its values, and the engin
 them. They go straight into a target that can take them as they are. Otherwise they go into scratch
 memory, and PyTorch copies them from there, converting their dtype and their order.
 
-Requests collect in a batch, which is submitted once it is full. Several batches are in flight while
-the caller goes on allocating tensors.
+Requests collect until there are many, and are then submitted in batches. So most models are allocated
+whole before their reads start, which is faster: each allocation on the GPU holds the copies up.
 """
 
+import bisect
 import contextlib
+import itertools
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -21,10 +24,9 @@ from .. import _native
 from ._format import FormatError
 from ._memory import MIB, is_addressable, nearest_device, synchronize_streams
 
-# Batches start small and double, so that reading overlaps the allocation of later tensors.
-_FIRST_BATCH_BYTES = 64 * MIB
+# Ctrl-C waits for the batches in flight, so each ends with the request that takes it past this size.
 _MAX_BATCH_BYTES = 1024 * MIB
-_MAX_BATCH_REQUESTS = 4096
+_MAX_BATCH_REQUESTS = 1024
 # Each batch keeps its files open and has at most one scratch buffer. These limits therefore bound
 # the open files and the scratch memory.
 _MAX_BATCH_FILES = 16
@@ -61,18 +63,30 @@ def span(layout: torch.Tensor) -> int:
 
 @dataclass
 class _ReadBatch:
-    """The reads that are submitted together, and the copies out of scratch that follow them.
+    """Reads, and the copies out of scratch that follow them.
 
-    Each read is a path and the memory that it fills. Each copy is a target and its values.
+    Each read is a request, the memory that it fills and its size. Each copy is a target and its
+    values.
     """
 
-    reads: list[tuple[Path, torch.Tensor]] = field(default_factory=list)
     requests: "list[_native.Entry]" = field(default_factory=list)
+    memory: list[torch.Tensor] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    paths: dict[_native.File, Path] = field(default_factory=dict)
     copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
-    files: set[_native.File] = field(default_factory=set)
-    size: int = 0
     scratch: torch.Tensor | None = None
     scratch_used: int = 0
+
+    def parts(self) -> Iterator["_ReadBatch"]:
+        """Cuts the reads into batches of about `_MAX_BATCH_BYTES`. The last one gets the copies."""
+        ends, start = [0, *itertools.accumulate(self.sizes)], 0
+        while start < len(self.sizes):
+            own = slice(start, bisect.bisect_left(ends, ends[start] + _MAX_BATCH_BYTES))
+            start = own.stop
+            copies = self.copies if start >= len(self.sizes) else []
+            yield _ReadBatch(
+                self.requests[own], self.memory[own], self.sizes[own], self.paths, copies
+            )
 
 
 class Reader:
@@ -85,7 +99,6 @@ class Reader:
 
     def __init__(self) -> None:
         self._next = _ReadBatch()
-        self._batch_bytes = _FIRST_BATCH_BYTES
         self._in_flight: deque[tuple[_ReadBatch, _native.Batch]] = deque()
 
     def read(self, source: Stored, target: torch.Tensor) -> None:
@@ -167,32 +180,26 @@ class Reader:
         """Adds a read that fills `memory` to the collecting batch, and submits that if full."""
         current = self._next
         current.requests.append(request)
-        current.reads.append((path, memory))
-        current.files.add(request[0])
-        current.size += memory.nbytes
-        if (
-            current.size >= self._batch_bytes
-            or len(current.reads) >= _MAX_BATCH_REQUESTS
-            or len(current.files) >= _MAX_BATCH_FILES
-        ):
+        current.memory.append(memory)
+        current.sizes.append(memory.nbytes)
+        current.paths[request[0]] = path
+        if len(current.sizes) >= _MAX_BATCH_REQUESTS or len(current.paths) >= _MAX_BATCH_FILES:
             self._submit()
 
     def _submit(self) -> None:
-        """Submits the collecting batch. If too many are then in flight, waits for the oldest."""
+        """Submits the reads that have collected. While too many are in flight, waits for those."""
         current, self._next = self._next, _ReadBatch()
-        if not current.reads:
-            return
-        synchronize_streams(memory for _, memory in current.reads)
-        self._in_flight.append((current, _native.Batch(False, current.requests, current.reads)))
-        self._batch_bytes = min(2 * self._batch_bytes, _MAX_BATCH_BYTES)
-        if len(self._in_flight) >= _MAX_BATCHES:
-            self._finish_oldest()
+        synchronize_streams(current.memory)
+        for part in current.parts():
+            self._in_flight.append((part, _native.Batch(False, part.requests, part.memory)))
+            if len(self._in_flight) >= _MAX_BATCHES:
+                self._finish_oldest()
 
     def _finish_oldest(self) -> None:
         done, batch = self._in_flight.popleft()
-        for (path, memory), count in zip(done.reads, batch.wait(), strict=True):
-            if count != memory.nbytes:
-                raise FormatError(f"{path} was truncated while it was being read")
+        for request, size, count in zip(done.requests, done.sizes, batch.wait(), strict=True):
+            if count != size:
+                raise FormatError(f"{done.paths[request[0]]} was truncated while it was being read")
         for target, values in done.copies:
             target.copy_(values)
 
