@@ -42,7 +42,6 @@ class Row:
     name: str
     ours: Side
     peers: list[Side]
-    """The fastest of these counts."""
     unit: str = "GB/s"
     before_each_run: Callable[[], None] = lambda: None
 
@@ -253,14 +252,14 @@ def measure(row: Row, options: Options) -> dict[str, Any]:
         }
         for side, own in zip(sides, runs, strict=True)
     )
-    best = max(peers, key=lambda peer: peer["speed"])
-    cells = [
-        f"{one['name']}: {one['speed']:.4g} {row.unit}, {one['cores']:.1f} cores"
-        for one in (ours, best)
-    ]
-    ratio = ours["speed"] / best["speed"]
-    print(f"| {row.name} | {' | '.join(cells)} | {ratio:.2f}× |", flush=True)
-    return {"name": row.name, "unit": row.unit, "ours": ours, "peers": peers, "ratio": ratio}
+    for peer in peers:
+        peer["ratio"] = ours["speed"] / peer["speed"]
+        cells = [
+            f"{one['name']}: {one['speed']:.4g} {row.unit}, {one['cores']:.2f} cores"
+            for one in (ours, peer)
+        ]
+        print(f"| {row.name} | {' | '.join(cells)} | {peer['ratio']:.2f}× |", flush=True)
+    return {"name": row.name, "unit": row.unit, "ours": ours, "peers": peers}
 
 
 def main() -> None:
@@ -276,7 +275,7 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divides the sizes of the files")
     parser.add_argument("--json", type=Path)
     options, results = parser.parse_args(), []
-    print("| work | gpudio | the fastest peer | ratio |\n|---|---|---|---|")
+    print("| work | gpudio | peer | ratio |\n|---|---|---|---|")
     for name in options.only or groups:
         with tempfile.TemporaryDirectory(dir=options.disk) as folder:
             for row in groups[name](Path(folder), options):
