@@ -5,10 +5,11 @@ import errno
 import os
 import resource
 import threading
+from pathlib import Path
 
 import pytest
 from binding import C, StreamIo
-from rig import MIB, noise, same
+from rig import MIB, noise, same, wait_until
 
 SIZES = pytest.mark.parametrize("size", [5000, 5 * MIB + 1])
 
@@ -94,6 +95,17 @@ def test_each_cuda_call_may_fail(rig, way, size, direction, route):
         if cuda.get("injected_failures") == injected:
             break
     assert failures > 0
+
+
+def test_pages_that_could_not_be_unpinned_stay_mapped(rig):
+    rig.needs_standin()
+    rig.env(GPUDIO_ROUTE="mapped")
+    rig.cuda.fail("cuMemHostUnregister", times=0)
+    # A second file at the first one's address would be taken for its pinned pages.
+    for size in (MIB, 2 * MIB, MIB // 2):
+        rig.check_read(size)
+    wait_until(lambda: rig.cuda.calls("cuMemHostUnregister") == 3)
+    assert Path("/proc/self/maps").read_text().count(f"{rig.folder}/file") == 3
 
 
 @WAYS

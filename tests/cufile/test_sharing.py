@@ -44,19 +44,19 @@ def test_the_buffered_descriptor_is_read_on_the_callers_cpu(rig):
     assert all({cpu} in places for cpu in cpus)
 
 
-@pytest.mark.parametrize("fails", [False, True], ids=["plain", "a wait fails"])
-def test_a_long_run_of_copies_takes_turns(rig, fails):
+@pytest.mark.parametrize("failing", [None, "cuStreamWaitEvent", "cuStreamCreateWithPriority"])
+def test_a_long_run_of_copies_takes_turns(rig, failing):
     rig.env(GPUDIO_THREADS=16, GPUDIO_ROUTE="staged", CUDA_STANDIN_QUEUES=1)
     rig.needs_standin()
     cuda, data, buffer = rig.cuda, noise(64 * MIB), rig.buffer(64 * MIB)
-    handle = rig.handle(data)
-    if fails:
-        cuda.fail("cuStreamWaitEvent")
+    handle, stream = rig.handle(data), cuda.stream()
+    if failing:
+        cuda.fail(failing, nth=2)
     # With one queue for all streams, the copies pile up behind the held one.
-    with ThreadPoolExecutor(1) as pool, cuda.held(cuda.stream()):
+    with ThreadPoolExecutor(1) as pool, cuda.held(stream):
         read = pool.submit(rig.lib.Read, handle, buffer.address, len(data), 0, 0)
-        wait_until(lambda: cuda.calls("cuStreamWaitEvent") >= (1 if fails else 4))
+        wait_until(lambda: cuda.calls("cuStreamWaitEvent") >= 2)
     if read.result() == len(data):
         buffer.holds(data)
     else:
-        assert fails and read.result() < 0
+        assert failing == "cuStreamWaitEvent" and read.result() < 0

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader
 
 Options = argparse.Namespace
 FILE_BYTES, IMAGE = 110_000, (3, 224, 224)
+STEPS = 32  # of training, in an epoch
 
 
 @dataclass
@@ -176,10 +177,6 @@ def as_they_are(batch: Any) -> Any:
 
 def training(folder: Path, options: Options) -> Iterator[Row]:
     """One epoch of training on images in a `.npy` array, with mixed precision."""
-    path, count = folder / "images.npy", 4096 // options.shrink
-    np.save(path, noise(count, *IMAGE))
-    os.sync()
-    labels = torch.arange(count)
     if options.model == "linear":
         model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(int(np.prod(IMAGE)), 10))
     else:
@@ -202,24 +199,33 @@ def training(folder: Path, options: Options) -> Iterator[Row]:
             seen.append(classes)
         return torch.cat(seen)
 
-    def side(name: str, make_batches: Callable[[], Any]) -> Side:
-        is_whole = partial(torch.equal, labels.to(options.device))
-        return Side(
-            name, partial(epoch, make_batches), count, lambda seen: is_whole(seen.sort()[0])
-        )
-
     for size in 32, 256:
-        # The source is made anew for each epoch, since its mapping would keep its pages cached.
-        ours = side("Loader", lambda n=size: Loader((NpyArrays(path), labels), n, options.device))
-        peers, more = [], {"batch_size": size, "shuffle": True, "collate_fn": as_they_are}
-        for workers in sorted({min(2, options.workers), options.workers}):
-            loader = data_loader(Images(path, labels), options, workers, **more)
-            peers.append(side(f"DataLoader, {workers} workers", partial(iter, loader)))
-        for state in "cached", "cold":
-            prepare = partial(w.set_cache, [path], state == "cold")
-            yield Row(
-                f"{options.model}, batches of {size}, {state}", ours, peers, "images/s", prepare
-            )
+        yield from training_rows(folder / f"images-{size}.npy", size, epoch, options)
+
+
+def training_rows(
+    path: Path, size: int, epoch: Callable[[Any], torch.Tensor], options: Options
+) -> Iterator[Row]:
+    """The rows for one batch size. `epoch` trains on some batches, and returns their labels."""
+    labels = torch.arange(max(STEPS * size // options.shrink, 1))
+    np.save(path, noise(len(labels), *IMAGE))
+    os.sync()
+
+    def side(name: str, make_batches: Callable[[], Any]) -> Side:
+        def is_whole(seen: torch.Tensor) -> bool:
+            return torch.equal(seen.sort()[0].cpu(), labels)
+
+        return Side(name, partial(epoch, make_batches), len(labels), is_whole)
+
+    # The source is made anew for each epoch, since its mapping would keep its pages cached.
+    ours = side("Loader", lambda: Loader((NpyArrays(path), labels), size, options.device))
+    peers, more = [], {"batch_size": size, "shuffle": True, "collate_fn": as_they_are}
+    for workers in sorted({min(2, options.workers), options.workers}):
+        loader = data_loader(Images(path, labels), options, workers, **more)
+        peers.append(side(f"DataLoader, {workers} workers", partial(iter, loader)))
+    for state in "cached", "cold":
+        prepare = partial(w.set_cache, [path], state == "cold")
+        yield Row(f"{options.model}, batches of {size}, {state}", ours, peers, "images/s", prepare)
 
 
 def cpu_seconds() -> float:

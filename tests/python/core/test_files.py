@@ -201,15 +201,15 @@ def test_many_files_need_few_descriptors(tmp_path):
 
 
 def test_a_future_completes_although_its_waiter_was_interrupted(file, monkeypatch):
-    complete, interrupted = gpudio._futures.BatchFuture.complete, []
+    succeed, interrupted = gpudio._futures.BatchFuture._succeed, []
 
-    def complete_unless_waiting(future):
+    def succeed_unless_waiting(future, result):
         if threading.current_thread() is threading.main_thread():
             interrupted.append(future)
             raise KeyboardInterrupt
-        complete(future)
+        succeed(future, result)
 
-    monkeypatch.setattr(gpudio._futures.BatchFuture, "complete", complete_unless_waiting)
+    monkeypatch.setattr(gpudio._futures.BatchFuture, "_succeed", succeed_unless_waiting)
     for _ in range(200):
         future = file.read_async(bytearray(len(DATA)))
         with contextlib.suppress(KeyboardInterrupt):

@@ -24,4 +24,4 @@ def test_the_training_benchmark_measures_ours_beside_a_peer(tmp_path):
     options += [f"--disk={tmp_path}", f"--json={report}", "--skip=*cold*"]
     subprocess.run([sys.executable, script, *options], check=True)
     rows = json.loads(report.read_text())
-    assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows)
+    assert len(rows) == 8 and all(peer["ratio"] > 0 for row in rows for peer in row["peers"])

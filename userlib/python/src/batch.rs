@@ -60,7 +60,7 @@ impl Progress {
         }
         state.left -= settled;
         if state.left == 0 {
-            let is_watched = state.is_watched;
+            let is_watched = state.is_watched && state.failure.is_none();
             drop(state);
             self.has_ended.store(true, Relaxed);
             self.finished.notify_all();
@@ -70,7 +70,7 @@ impl Progress {
         }
     }
 
-    /// Spins until the batch has ended or `limit` has passed. Returns whether it has ended.
+    /// Spins until the batch has ended or `limit` has passed. Returns whether it has succeeded.
     fn watch(&self, limit: Duration) -> bool {
         if std::mem::replace(&mut self.lock().is_watched, true) {
             return false;
@@ -81,7 +81,7 @@ impl Progress {
         }
         let mut state = self.lock();
         state.is_watched = false;
-        state.left == 0
+        state.left == 0 && state.failure.is_none()
     }
 
     fn post_ticket(&self) {
@@ -119,7 +119,7 @@ struct Held {
 ///
 /// - Fenced: a thread of its own waits for the buffer's GPU work. Without a fence this is skipped.
 /// - Submitted: the engine runs the requests, which end in any order.
-/// - Ended: the waiters are woken, and the ticket is posted unless a thread is watching.
+/// - Ended: the waiters are woken, and the ticket is posted unless a thread has watched it succeed.
 /// - Released: a `wait` has let go of the buffers and descriptors.
 ///
 /// These races are allowed:
@@ -177,8 +177,8 @@ impl Batch {
         Ok(batch)
     }
 
-    /// Spins briefly, and returns whether the batch has ended. Its ticket may then never be posted,
-    /// so the caller must do what the ticket stands for, or else call `repost`.
+    /// Spins briefly, and returns whether the batch has succeeded. Its ticket may then never be
+    /// posted, so the caller must complete the future, or else call `repost`.
     fn watch(&self, py: Python<'_>) -> PyResult<bool> {
         let spins = engine()?.settings().prefer != Prefer::LowCpu;
         Ok(spins && py.detach(|| self.progress.watch(MAX_WATCH)))

@@ -53,8 +53,8 @@ type Submission = SmallVec<[CopyBatch; 2]>;
 
 #[derive(Default)]
 struct Streams {
-    /// Each stream is made on first use.
-    all: [Option<Stream>; STREAMS],
+    /// The streams, each of which is made on first use.
+    all: Vec<Stream>,
     /// The number of the present turn, and the bytes that it still takes.
     turn: usize,
     room: u64,
@@ -182,10 +182,16 @@ impl Streams {
     }
 
     fn enqueue(&mut self, guard: &ContextGuard, submission: &Submission) -> Result<Event, Error> {
-        let stream = match &mut self.all[self.turn % STREAMS] {
-            Some(stream) => stream,
-            none => none.insert(Stream::urgent(guard)?),
-        };
+        let own = self.turn % STREAMS;
+        if self.all.len() <= own {
+            match Stream::urgent(guard) {
+                Ok(stream) => self.all.push(stream),
+                // With fewer streams the copies are still right, and only take no turns.
+                Err(error) if self.all.is_empty() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        let stream = &self.all[own % self.all.len()];
         let starts_turn = (self.in_flight.back()).is_some_and(|last| last.turn != self.turn);
         if starts_turn {
             let before_last = self.in_flight.iter().rfind(|one| one.turn + 2 <= self.turn);
@@ -203,7 +209,7 @@ impl Streams {
 
     /// Waits for all copies. After an error, some may be in flight with no event to tell of it.
     fn synchronize(&self, guard: &ContextGuard) {
-        for stream in self.all.iter().flatten() {
+        for stream in &self.all {
             let _ = stream.borrow().synchronize(guard);
         }
     }

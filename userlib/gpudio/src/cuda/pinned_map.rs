@@ -89,9 +89,17 @@ impl PinnedMap {
 
     /// Unpinning waits for the context's running work, and blocks all other CUDA calls meanwhile.
     pub(crate) fn unpin(&mut self) {
-        if let Some(Ok(guard)) = self.pinned_by.take().map(Context::enter) {
-            // SAFETY: we pinned the range, and no copy borrows it.
-            let _ = unsafe { guard.driver().cuMemHostUnregister(self.span().address()) };
+        let (Some(context), address) = (self.pinned_by, self.span().address()) else {
+            return;
+        };
+        // SAFETY: we pinned the range, and no copy borrows it.
+        let unregister =
+            |guard: ContextGuard| unsafe { guard.driver().cuMemHostUnregister(address) };
+        // After a failure the pin is still there, unless it has gone with its context.
+        if context.enter().and_then(unregister).is_ok()
+            || matches!(Allocation::at(address), Ok(None))
+        {
+            self.pinned_by = None;
         }
     }
 

@@ -69,8 +69,10 @@ fn recent_answer(fd: BorrowedFd<'_>, device: u64) -> Option<Arc<RemoteMount>> {
     let is_recent =
         |mount: &&Arc<RemoteMount>| mount.device == device && mount.asked.elapsed() < MAX_AGE;
     let mount = mounts.iter().find(is_recent)?;
-    let (is_in_use, mount) = (Arc::strong_count(mount) > 1, Arc::clone(mount));
+    let Some(id) = mount.unique_id else {
+        return (Arc::strong_count(mount) > 1).then(|| Arc::clone(mount));
+    };
+    let mount = Arc::clone(mount);
     drop(mounts);
-    let is_same = |id| sys::io::unique_mount_id(fd) == Some(id);
-    mount.unique_id.map_or(is_in_use, is_same).then_some(mount)
+    (sys::io::unique_mount_id(fd) == Some(id)).then_some(mount)
 }

@@ -9,7 +9,7 @@ use crate::sys::map::MAX_SPANS;
 use crate::sys::{self, ring::Ring};
 use crate::types::{FileSpan, HostSpan, Segment};
 
-/// Segments are read this many at first, and then ever more. A mapping's miss blocks the thread, so
+/// A thread reads this many segments of a gather at first, and then ever more. A mapping's miss blocks the thread, so
 /// data that is not cached after all should be found out early.
 const FIRST_WINDOW: usize = 32;
 
@@ -19,7 +19,8 @@ pub(super) struct GatherReader {
     bounce: BounceBuffer,
     segments: Vec<Segment>,
     counts: Vec<u64>,
-    /// How many segments the thread has read of this job.
+    /// The index of the task that the thread has read last, and how many of its segments.
+    task: usize,
     done: usize,
 }
 
@@ -35,6 +36,9 @@ impl GatherReader {
     ) -> Result<u64> {
         let (task, start) = (claim.task(), claim.file_offset());
         let mut segments = gather.segments.at(start..start + claim.len());
+        if std::mem::replace(&mut self.task, task.index) != task.index {
+            self.done = 0;
+        }
         let (mut spans, mut placed, mut total) = (Vec::new(), 0, 0);
         while placed < claim.len() {
             let window = (8 * self.done).clamp(FIRST_WINDOW, MAX_SPANS);

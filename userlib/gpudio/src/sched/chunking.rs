@@ -93,6 +93,8 @@ impl Chunking {
         } else if waits_for_server(tasks) {
             Chunking {
                 is_remote: true,
+                // These threads outnumber the CPUs, which the network's own threads need too.
+                naps: true,
                 ..Chunking::for_server(tasks, tuning, total)
             }
         } else if tasks.iter().any(|task| task.path.waits_for_storage) {

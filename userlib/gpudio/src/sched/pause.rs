@@ -13,13 +13,13 @@ use crate::sys;
 const MIN_TO_SPARE_THREADS: Duration = Duration::from_millis(1);
 /// A longer pause spares no further threads, so that no read takes much over a millisecond for it.
 const MAX_TO_SPARE_THREADS: Duration = Duration::from_millis(2);
-/// A thread copies this many bytes in a little over half a microsecond.
-const BYTES_PER_MICROSECOND: u64 = 4 << 10;
+/// A thread's share of a read for each microsecond of the pause. It copies about twice as fast.
+const SHARE_PER_MICROSECOND: u64 = 4 << 10;
 
 /// When the process's last job ended, in microseconds of the monotonic clock.
 static START: AtomicU64 = AtomicU64::new(0);
 
-/// How long the program has gone without a job.
+/// The time since the process's last job ended.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pause(pub(super) Duration);
 
@@ -50,7 +50,7 @@ impl Pause {
         if self.0 < MIN_TO_SPARE_THREADS {
             return usize::MAX;
         }
-        let share = self.0.min(MAX_TO_SPARE_THREADS).as_micros() as u64 * BYTES_PER_MICROSECOND;
+        let share = self.0.min(MAX_TO_SPARE_THREADS).as_micros() as u64 * SHARE_PER_MICROSECOND;
         (cost.saturating_add(share / 2) / share).max(1) as usize
     }
 }

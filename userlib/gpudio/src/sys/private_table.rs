@@ -5,8 +5,8 @@
 //! lives apart from the program's table. Code that runs on these threads must not call CUDA or log,
 //! because the descriptors that those need are not in this table.
 //!
-//! A call runs on its caller's CPU, which the caller yields to it. That wakes no other CPU, and
-//! leaves the data in the cache that a call of the caller's own would have left it in.
+//! A call runs on its caller's CPU, while the caller stands back. So no other CPU has to wake, and
+//! the data ends up in the caller's own cache.
 
 use std::io::{Error, ErrorKind, Result};
 use std::marker::PhantomData;
@@ -48,8 +48,13 @@ pub(crate) fn run<T: Send>(call: impl FnOnce(&Table) -> Result<T> + Send) -> Res
     });
     // SAFETY: the work's borrows end before it replies. We wait for that, or get the work back.
     let work = unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Work>(work) };
-    let started = pools[cpu % POOLS].run(None, work, Duration::ZERO);
-    started.map_err(|_| ErrorKind::OutOfMemory)?;
+    // At a limit on threads, another CPU's thread has to come over.
+    let others = pools.iter().filter(|pool| pool.has_threads());
+    let mut candidates = std::iter::once(&pools[cpu % POOLS]).chain(others);
+    let hand_over = |work, pool: &'static Pool| pool.run(None, work, Duration::ZERO).err();
+    if candidates.try_fold(work, hand_over).is_some() {
+        return Err(ErrorKind::OutOfMemory.into());
+    }
     reply.take_yielding(SPIN).ok_or(ErrorKind::Other)?
 }
 

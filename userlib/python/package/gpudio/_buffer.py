@@ -71,6 +71,7 @@ def _is_plain_on_gpu(torch: Any, tensor: Any) -> bool:
     """Whether a tensor's values are its bytes on a GPU, and autograd has no claim on them."""
     return bool(
         tensor.is_cuda
+        and torch.version.hip is None
         and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg())

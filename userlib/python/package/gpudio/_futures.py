@@ -32,7 +32,7 @@ class BatchFuture(Future[T]):
     It passes through these states:
 
     - Running: the batch is in flight. The future starts here, so it cannot be cancelled.
-    - Done: `complete` has set the result or the exception, and has queued the callbacks.
+    - Done: the result or the exception is set, and the callbacks are queued.
 
     A failed write is also either unseen or seen. It becomes seen when `result` or `exception` gives
     the error to the program, or when `File.sync` or `File.close` takes it. A failure that is still
@@ -42,7 +42,7 @@ class BatchFuture(Future[T]):
 
     - `File.sync` and `File.close` wait for the batch itself, so they can return, or raise its
       error, just before the future is done. Two threads may then both get the same error.
-    - A waiter and the completion thread may both call `complete`. The first sets the outcome.
+    - A waiter and the completion thread may both complete a read. The first sets the outcome.
     - A callback that is added once the future is done runs at once on the caller's thread, possibly
       before the callbacks that were added earlier.
     - A forked child inherits running futures, but not the threads that would complete them. There
@@ -63,7 +63,7 @@ class BatchFuture(Future[T]):
         self._batch, self._make_result, self._outstanding = batch, make_result, outstanding
         self._completions, self._ticket = _completions, ticket
         self._seen = False
-        # This list becomes None once `complete` has taken the callbacks out of it.
+        # This list becomes None once the callbacks have been queued.
         self._waiting_callbacks: list[Callable[[Future[T]], object]] | None = []
         outstanding.add(self)
 
@@ -104,37 +104,46 @@ class BatchFuture(Future[T]):
 
     def complete(self) -> None:
         """Waits for the batch, sets the result or the exception, and queues the callbacks."""
-        completions = self._completions
         try:
             result = self._make_result(self._batch.wait())
         except Exception as error:
             if self.write:
-                completions.unseen_failures[self] = error
+                self._completions.unseen_failures[self] = error
             # Another thread may have taken the failure already. `_seen` is tested after the failure
             # is recorded, so that either order leaves no record behind.
             if self._seen or not self.write:
                 self._mark_seen()
             with contextlib.suppress(InvalidStateError):
                 self.set_exception(error)
+            self._queue_callbacks()
         else:
-            self._outstanding.discard(self)
-            with contextlib.suppress(InvalidStateError):
-                self.set_result(result)
+            self._succeed(result)
+
+    def _complete_if_quick(self) -> None:
+        """Saves the wake-ups of the completion thread and of this one, if the batch succeeds."""
+        try:
+            if self._batch.watch():
+                self._succeed(self._make_result(self._batch.wait()))
+                with self._completions.lock:
+                    self._completions.pending.pop(self._ticket, None)
+        except BaseException:  # After Ctrl-C or another signal, the completion thread takes over.
+            self._batch.repost()
+            raise
+
+    def _succeed(self, result: T) -> None:
+        self._outstanding.discard(self)
+        with contextlib.suppress(InvalidStateError):
+            self.set_result(result)
+        self._queue_callbacks()
+
+    def _queue_callbacks(self) -> None:
+        completions = self._completions
         with completions.lock:
             callbacks, self._waiting_callbacks = self._waiting_callbacks, None
         if callbacks:
             completions.start_callbacks().submit(lambda: self._call(callbacks), self._end_write)
         else:
             self._end_write()
-
-    def _complete_if_quick(self) -> None:
-        """Saves the wake-ups of the completion thread and of this one."""
-        try:
-            if self._batch.watch():
-                self._completions.complete(self._ticket)
-        except BaseException:  # After Ctrl-C, the completion thread takes over.
-            self._batch.repost()
-            raise
 
     def _call(self, callbacks: list[Callable[[Future[T]], object]]) -> None:
         for callback in callbacks:
@@ -166,8 +175,8 @@ class _Completions:
 
     A batch can end before its future exists. `start` holds `lock` until the future is in `pending`,
     and `complete` takes `lock`, so the completion thread still finds it. The engine's ticket can
-    also arrive after `start` has completed the future itself, and is then ignored. A forked child
-    gets a new, empty instance.
+    also arrive twice, or after `start` or a waiter has completed the future, and is then ignored.
+    A forked child gets a new, empty instance.
     """
 
     def __init__(self) -> None:
@@ -240,12 +249,10 @@ class _Completions:
 
     def complete(self, ticket: int) -> None:
         with self.lock:
-            future = self.pending.get(ticket)
+            future = self.pending.pop(ticket, None)
         # The future is missing if it is done, or if `start` was interrupted before storing it.
         if future is not None:
             future.complete()
-            with self.lock:
-                self.pending.pop(ticket, None)
 
 
 _completions = _Completions()

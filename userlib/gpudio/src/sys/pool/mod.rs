@@ -148,9 +148,14 @@ impl Pool {
         }
     }
 
-    fn has_threads(&self) -> bool {
+    pub(super) fn has_threads(&self) -> bool {
         let state = lock(&self.state);
-        self.spawner.is_some() || state.threads + state.rescued.len() > 0
+        state.threads + state.rescued.len() > 0
+    }
+
+    /// Whether any thread is alive for this pool's sake, its spawner included.
+    fn keeps_threads(&self) -> bool {
+        self.spawner.is_some() || self.has_threads()
     }
 
     fn is_idle(&self) -> bool {

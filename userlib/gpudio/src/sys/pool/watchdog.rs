@@ -46,7 +46,7 @@ fn run() {
             std::process::exit(0);
         }
         let mut watchdog = lock(WATCHDOG.get());
-        watchdog.is_running = watchdog.pools.iter().any(|pool| pool.has_threads());
+        watchdog.is_running = watchdog.pools.iter().any(|pool| pool.keeps_threads());
         if !watchdog.is_running {
             return;
         }

@@ -4,8 +4,8 @@ Each tensor is one request, which names the strides of its values, and the engin
 them. They go straight into a target that can take them as they are. Otherwise they go into scratch
 memory, and PyTorch copies them from there, converting their dtype and their order.
 
-Requests collect until there are many, and are then submitted in batches. So most models are allocated
-whole before their reads start, which is faster: each allocation on the GPU holds the copies up.
+Requests collect until there are many, and are then submitted in batches. So most models are
+allocated whole before their reads start, which is faster: each allocation holds the copies up.
 """
 
 import bisect
@@ -24,7 +24,7 @@ from .. import _native
 from ._format import FormatError
 from ._memory import MIB, is_addressable, nearest_device, synchronize_streams
 
-# Ctrl-C waits for the batches in flight, so each ends with the request that takes it past this size.
+# Ctrl-C waits for the batches in flight, so each ends with the request that passes this size.
 _MAX_BATCH_BYTES = 1024 * MIB
 _MAX_BATCH_REQUESTS = 1024
 # Each batch keeps its files open and has at most one scratch buffer. These limits therefore bound
