@@ -1,4 +1,4 @@
-//! Finds runs of small cached reads in a batch, and makes one gather of each run.
+//! Finds runs of small cached reads in a batch, and makes one gather of each run where that pays.
 //!
 //! Each read still gets a result of its own. If a gather fails, its reads are tried again one by
 //! one, so that only the one at fault fails.
@@ -61,6 +61,7 @@ impl Coalescer {
         let is_candidate = self.is_on
             && op.direction == Direction::Read
             && (1..=SMALL_RANGE).contains(&op.memory.len())
+            && i64::try_from(op.file_offset).is_ok()
             && op.file.facts.filesystem.is_local();
         let goes_on = |first: &Operation| {
             let flag = |op: &Operation| op.cancel.as_ref().map(Arc::as_ptr);
@@ -74,7 +75,25 @@ impl Coalescer {
         }
         if is_candidate && self.run.try_reserve(1).is_ok() {
             self.run.push(op);
+            if self.run.len() == MIN_READS && !self.pays() {
+                self.pass_on(others, cache);
+            }
         } else {
+            others.add_request(index, op, cache);
+        }
+    }
+
+    /// Whether a gather of the run would save system calls: those for neighbours in the file, or
+    /// those that ask the page cache about each read of an `O_DIRECT` file. Otherwise separate
+    /// requests are faster, since the first ones start while the others are being prepared.
+    fn pays(&self) -> bool {
+        let pairs = (self.run.windows(2)).map(|pair| [pair[0].segment(), pair[1].segment()]);
+        self.run[0].file.facts.direct || gather::spacing(pairs, true).is_some()
+    }
+
+    /// Gives the run's reads to `others`, as requests of their own.
+    fn pass_on(&mut self, others: &mut JobBuilder, cache: &mut LookupCache) {
+        for (index, op) in (self.run_start..).zip(self.run.drain(..)) {
             others.add_request(index, op, cache);
         }
     }
@@ -86,9 +105,7 @@ impl Coalescer {
             self.gathers.push(gather);
             self.run.clear();
         }
-        for (index, op) in (self.run_start..).zip(self.run.drain(..)) {
-            others.add_request(index, op, cache);
-        }
+        self.pass_on(others, cache);
     }
 
     /// The run as a gather, if its reads are all valid, and go from the page cache into one
@@ -104,10 +121,7 @@ impl Coalescer {
         {
             return None;
         }
-        let segments = self.run.iter().map(|op| Segment {
-            file_offset: op.file_offset,
-            memory: op.memory,
-        });
+        let segments = self.run.iter().map(Operation::segment);
         let segments = Arc::new(Segments::list(segments, self.run.len()).ok()??);
         let place = (self.gathers.len(), Kind::Coalesced);
         let task = gather::plan(first, &segments, place, &location, cache)?;

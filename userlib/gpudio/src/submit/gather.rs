@@ -80,7 +80,10 @@ pub(super) fn plan(
     let gather = GatherFacts {
         count,
         len: segments.len(),
-        spacing: spacing(samples.map(|at| [at, at + 1].map(|at| segments.get(at)))),
+        spacing: spacing(
+            samples.map(|at| [at, at + 1].map(|at| segments.get(at))),
+            false,
+        ),
         may_map: kind == Kind::Requested && facts.cached && descriptor.may_map(),
         is_direct: file.facts.direct,
         overlaps_reads: match descriptor.access() {
@@ -104,11 +107,11 @@ pub(super) fn plan(
 }
 
 /// The mean distance between neighbours, if at least three pairs in four can be read as one.
-fn spacing(pairs: impl Iterator<Item = [Segment; 2]>) -> Option<u64> {
+pub(super) fn spacing(pairs: impl Iterator<Item = [Segment; 2]>, is_cached: bool) -> Option<u64> {
     let (mut count, mut joined, mut distance) = (0, 0, 0u64);
     for [first, next] in pairs {
         count += 1;
-        if joins(&first.in_file(), &next.in_file(), false) {
+        if joins(&first.in_file(), &next.in_file(), is_cached) {
             joined += 1;
             distance = distance.saturating_add(next.file_offset - first.file_offset);
         }

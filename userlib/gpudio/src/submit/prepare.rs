@@ -33,6 +33,14 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
+    /// The range of a request that has only one.
+    pub(super) fn segment(&self) -> Segment {
+        Segment {
+            file_offset: self.file_offset,
+            memory: self.memory,
+        }
+    }
+
     /// A request like this one, for one range.
     pub(super) fn for_segment(&self, segment: Segment) -> Operation {
         Operation {
