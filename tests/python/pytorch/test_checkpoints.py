@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from gpudio.torch import FormatError, _archive, _checkpoint_data, _writer, checkpoint
+from gpudio.torch import FormatError, _archive, _checkpoint_data, _frame, _writer, checkpoint
 from support import Moved, small_disk
 from tensors import assert_same, random, total
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -146,6 +146,7 @@ def test_planners_that_keep_the_tensor_hooks_stay_batched(tmp_path, monkeypatch)
     save(tensors, tmp_path, planner=Saver())
     for planner in (None, Loader(), Willing()):
         load(tensors, tmp_path, planner=planner)
+    del batches[1]  # It holds what follows the CRCs.
     assert len(batches) == 4
     assert all({tensor.data_ptr() for tensor in tensors.values()} <= batch for batch in batches)
 
@@ -221,7 +222,8 @@ def test_switching_collectives_on_and_off(tmp_path, first):
 
 def test_an_archive_beyond_4_gib(tmp_path):
     shape = torch.Size([5, 1 << 28])
-    head, tail = _archive.header_and_trailer(torch.float32, shape)
+    frame = _frame.frame_of_tensor(torch.float32, shape)
+    head, tail = frame.head, frame.gap(0, 0) + frame.end([0])
     with open(tmp_path / "sparse", "wb+") as file:
         file.write(head)
         file.seek(4 * shape.numel(), os.SEEK_CUR)

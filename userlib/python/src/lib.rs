@@ -10,9 +10,11 @@
 //! - `tickets` tells a Python thread which batches have ended.
 //! - `error` turns the engine's errors into exceptions.
 //! - `header` reads and writes safetensors headers, and does no I/O.
+//! - `crc` computes the checksums of `torch.save` archives.
 //! - `shuffle` and `tar` give the loader the order of its samples, and their places in archives.
 
 mod batch;
+mod crc;
 mod engine;
 mod error;
 mod file;
@@ -31,6 +33,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, run},
+        crc::{crc32_joined, crc32_of_each},
         engine::{deregister, reads_ranges_apart, register, stats},
         error::Error,
         file::File,

@@ -23,6 +23,8 @@ The private modules form layers, and each uses only its own layer and those belo
 
 # _supported comes first, because with an old PyTorch the other modules would fail less clearly.
 from . import _supported  # noqa: F401
+from ._archive_load import load_archive
+from ._archive_save import save_archive
 from ._files import Files
 from ._format import FormatError
 from ._in_memory import load, save
@@ -45,10 +47,12 @@ __all__ = [
     "Shard",
     "TarShards",
     "load",
+    "load_archive",
     "load_file",
     "load_model",
     "safe_open",
     "save",
+    "save_archive",
     "save_file",
     "save_model",
     "save_sharded",

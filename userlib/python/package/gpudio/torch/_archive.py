@@ -1,7 +1,7 @@
-"""The `torch.save` archive in which a checkpoint keeps each tensor.
+"""Parses the `torch.save` archive in which a checkpoint keeps each tensor.
 
 The archive is a zip file without compression, so the tensor's bytes lie in one range of it, which
-the engine can move. This module writes and parses the bytes around that range.
+the engine can move. This module finds that range, and `_frame` makes the bytes around it.
 """
 
 import collections
@@ -40,44 +40,7 @@ _STORAGE_DTYPES = {
 }
 
 
-class _ArchiveSink:
-    """A file object for `torch.save` under `skip_data`, which seeks over the tensor's bytes.
-
-    `parts` collects what is written before and after each seek.
-    """
-
-    def __init__(self) -> None:
-        self.parts = [bytearray()]
-        self.skipped = 0
-
-    def write(self, data: bytes) -> int:
-        self.parts[-1] += data
-        return len(data)
-
-    def seek(self, distance: int, _whence: int) -> None:
-        self.parts.append(bytearray())
-        self.skipped += distance
-
-    def flush(self) -> None:
-        pass
-
-
-@functools.lru_cache(maxsize=4096)
-def header_and_trailer(dtype: torch.dtype, shape: torch.Size) -> tuple[bytes, bytes]:
-    """Returns the archive's bytes before and after the data of a contiguous, non-empty tensor."""
-    size = shape.numel() * dtype.itemsize
-    # The storage is never touched, so it takes address space but no memory.
-    storage = torch.UntypedStorage(size, device="cpu")
-    blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
-    archive = _ArchiveSink()
-    with torch.serialization.skip_data():
-        torch.save(blank, archive)  # type: ignore[arg-type]
-    if len(archive.parts) != 2 or archive.skipped != size:
-        raise RuntimeError(f"gpudio does not know the archives of PyTorch {torch.__version__}")
-    return bytes(archive.parts[0]), bytes(archive.parts[1])
-
-
-class _FileRange(io.RawIOBase):
+class FileRange(io.RawIOBase):
     """A read-only file object over one range of a file, so that `zipfile` sees one archive."""
 
     def __init__(self, fd: int, offset: int, length: int) -> None:
@@ -105,7 +68,7 @@ def locate(fd: int, offset: int, length: int) -> tuple[int, torch.Tensor] | None
     strides. Returns None for anything but a plain tensor, which the caller leaves to `torch.load`.
     Raises `zipfile.BadZipFile` for a damaged archive.
     """
-    file_range = _FileRange(fd, offset, length)
+    file_range = FileRange(fd, offset, length)
     with zipfile.ZipFile(file_range) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 

@@ -9,11 +9,11 @@ from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from . import _archive
 from ._atomic_file import MAX_OPEN_FILES, AtomicFile
+from ._frame import frame_of_tensor
 from ._memory import MIB
 from ._planners import saves_in_place
-from ._writer import Writer
+from ._writer import Trailer, Writer
 
 # The kernel serializes buffered writes to one file, so a rank spreads a large state over several.
 _BYTES_PER_FILE = 128 * MIB
@@ -84,13 +84,14 @@ def _write_item(
         tensor = data.detach()
         plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if plain and tensor.numel() and not tensor.is_quantized:
-            head, tail = _archive.header_and_trailer(tensor.dtype, tensor.shape)
+            frame = frame_of_tensor(tensor.dtype, tensor.shape)
+            head = frame.head
             padding = -(offset + len(head)) % _BLOCK if tensor.nbytes >= _MIN_ALIGNED_BYTES else 0
             body = offset + padding + len(head)
             writer.write_bytes(output, offset, bytes(padding) + head)
-            writer.write_tensor(output, body, tensor, borrowed=borrowed)
-            writer.write_bytes(output, body + tensor.nbytes, tail)
-            return offset + padding, body + tensor.nbytes + len(tail)
+            trailer = Trailer(frame.has_crcs, lambda crc: frame.gap(0, crc) + frame.end([crc]))
+            writer.write_tensor(output, body, tensor, borrowed=borrowed, trailer=trailer)
+            return offset + padding, offset + padding + frame.size
         data = io.BytesIO()
         torch.save(tensor.to("cpu", copy=True), data)
     if not isinstance(data, io.BytesIO):

@@ -19,6 +19,22 @@ def is_addressable(tensor: torch.Tensor) -> bool:
     )
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the memory of a tensor that `is_addressable`, as one row of bytes."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def storage_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Returns a storage's memory as one row of bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def addressable_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy that `is_addressable`, on the tensor's GPU if it has one."""
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=nearest_device(tensor))
+    return plain.copy_(tensor.detach())
+
+
 def nearest_device(tensor: torch.Tensor) -> torch.device:
     """Returns the device for a staging copy of `tensor`: its GPU if it has one, or else the CPU."""
     return tensor.device if tensor.is_cuda else torch.device("cpu")
