@@ -11,6 +11,7 @@ import torch.multiprocessing
 from gpudio.torch import checkpoint
 from support import Moved
 from tensors import assert_same, random, total
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -42,6 +43,16 @@ def save(mesh):
     future = dcp.async_save(shared, storage_writer=checkpoint.FileSystemWriter(FOLDER / "async"))
     local["rows"].zero_()  # Training goes on meanwhile.
     future.result()
+    rows = torch.full((2, 3), float(dist.get_rank()))
+    shard = sharded_tensor.Shard.from_tensor_and_offsets(
+        rows, [2 * dist.get_rank(), 0], dist.get_rank()
+    )
+    older_kind = {"rows": sharded_tensor.init_from_local_shards([shard], 8, 3)}
+    future = dcp.async_save(older_kind, storage_writer=checkpoint.FileSystemWriter(FOLDER / "old"))
+    rows.fill_(-1)
+    future.result()
+    dcp.load(older_kind, storage_reader=checkpoint.FileSystemReader(FOLDER / "old"))
+    assert rows.unique().tolist() == [dist.get_rank()]
 
 
 def load(mesh):

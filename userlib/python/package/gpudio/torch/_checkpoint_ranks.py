@@ -1,15 +1,18 @@
 """Facts that a save needs, and that PyTorch does not pass to its storage writer.
 
-They are the file names that the coordinator has chosen, the number of ranks, and the order in which
-`async_save` was called.
+They are the file names that the coordinator has chosen, the number of ranks, the order in which
+`async_save` was called, and the future that it returns.
 """
 
 import inspect
+import sys
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.utils import _DistWrapper
 
@@ -74,12 +77,16 @@ def world_size() -> int:
 class StagedState(dict[str, Any]):
     """The staged state dict of an `async_save`, with that call's sequence number and path.
 
-    The save's thread may start after a later save or `reset`, so both are fixed at staging.
+    The save's thread may start after a later save or `reset`, so both are fixed at staging. A
+    stager that is not the writer knows no path. `private` are the tensors' copies, if nobody but
+    `async_save` has been given them.
     """
 
-    def __init__(self, state: dict[str, Any], path: Path) -> None:
+    def __init__(
+        self, state: dict[str, Any], path: Path | None, private: list[torch.Tensor]
+    ) -> None:
         super().__init__(state)
-        self.sequence, self.path = next_sequence(), path
+        self.sequence, self.path, self.private = next_sequence(), path, private
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         # A sequence number means nothing to another process, so that gets a plain dict.
@@ -87,8 +94,20 @@ class StagedState(dict[str, Any]):
 
 
 def staged() -> StagedState | None:
-    """Returns the state of the `async_save` that is calling the writer, if the writer staged it."""
+    """Returns the state of the `async_save` that is calling the writer, if gpudio staged it."""
     return _local_of_caller("_async_thread_executor", StagedState)
+
+
+def is_called_by_async_save() -> bool:
+    """Whether the function that calls this one was itself called by PyTorch's `async_save`."""
+    caller = sys._getframe(2).f_globals.get("__name__")
+    return caller == "torch.distributed.checkpoint.state_dict_saver"
+
+
+def started_save() -> tuple[StagedState | None, Future[Any] | None]:
+    """Returns the state and the future of the `async_save` that is calling its stager."""
+    module = "state_dict_saver"
+    return _local_of_caller(module, StagedState), _local_of_caller(module, Future)
 
 
 def _local_of_caller(module: str, kind: type[T]) -> T | None:

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from .._paths import StrPath, local_path
-from . import _checkpoint_data, _checkpoint_ranks
+from . import _checkpoint_data, _checkpoint_ranks, _stager
 from ._atomic_file import MAX_OPEN_FILES, AtomicFile
 from ._checkpoint_folder import METADATA, CheckpointFolder, metadata_name
 from ._checkpoint_ranks import Assignment
@@ -85,6 +85,8 @@ class FileSystemWriter(dcp.FileSystemWriter):
         ValueError: `path` is a URL.
     """
 
+    _synchronize_after_execute = True
+
     def __init__(self, path: StrPath, *args: Any, **kwargs: Any) -> None:
         super().__init__(local_path(path, _URL_ADVICE), *args, **kwargs)
         self._thread = _PerThread()
@@ -98,8 +100,17 @@ class FileSystemWriter(dcp.FileSystemWriter):
         super().reset(checkpoint_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Copies the state for `async_save`, and fixes that save's folder and its order."""
-        return _checkpoint_ranks.StagedState(super().stage(state_dict), Path(self.path))
+        """Copies the state as a `Stager` does, and fixes that save's folder and its order."""
+        is_private = _checkpoint_ranks.is_called_by_async_save()
+        return _stager.stage(state_dict, Path(self.path), on_gpu=False, is_private=is_private)
+
+    def synchronize_staging(self) -> None:
+        """Ties the staged copy to its save, as a `Stager` does."""
+        _stager.Stager().synchronize_staging()
+
+    def close(self) -> None:
+        """Frees the staging memory that no save is using, as `Stager.close` does."""
+        _stager.Stager().close()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Starts a save on this rank."""
@@ -119,6 +130,11 @@ class FileSystemWriter(dcp.FileSystemWriter):
         save.names_before = names_in(save.layout.folder)
         self._require_overwrite(save.layout, save.names_before)
         save.layout.require_writable(save.names_before)
+        if _checkpoint_ranks.staged() is not None:
+            # The metadata would call the staged copies pinned, and loads may allocate by it.
+            for item in plan.items:
+                if item.tensor_data is not None:
+                    item.tensor_data.properties.pin_memory = False
         return super(FileSystemWriter, self._copy_for(save)).prepare_local_plan(plan)
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
@@ -208,7 +224,7 @@ class FileSystemWriter(dcp.FileSystemWriter):
         # A path from `reset` may be that of another thread's save. So this thread's own `reset`
         # comes first, and then the path at staging.
         if path in self._reset_paths.copy():
-            path = thread.path or (path if staged is None else staged.path)
+            path = thread.path or (None if staged is None else staged.path) or path
         thread.path = None
         meta = self.storage_meta()
         if meta is not None and meta.checkpoint_id == self.path:

@@ -1,7 +1,7 @@
-"""A storage writer and reader for `torch.distributed.checkpoint`.
+"""A storage writer, a reader and a stager for `torch.distributed.checkpoint`.
 
-They take the arguments of PyTorch's classes of the same names, and use the same format, so each
-side reads what the other wrote:
+The first two take the arguments of PyTorch's classes of the same names, and use the same format, so
+each side reads what the other wrote:
 
     dcp.save(state, storage_writer=FileSystemWriter("step-100"))
     dcp.load(state, storage_reader=FileSystemReader("step-100"))
@@ -25,5 +25,6 @@ except ImportError as error:
 
 from ._checkpoint_reader import FileSystemReader
 from ._checkpoint_writer import FileSystemWriter
+from ._stager import Stager
 
-__all__ = ["FileSystemReader", "FileSystemWriter"]
+__all__ = ["FileSystemReader", "FileSystemWriter", "Stager"]
