@@ -31,6 +31,8 @@ all:
 	$(CARGO) build --profile $(PROFILE) -p gpudio-tools -p gpudio-cufile
 	@$(call place,$(CARGO_OUT)/gpudio,build/bin/gpudio)
 	@$(call place,$(CARGO_OUT)/libcufile.so,build/lib/libcufile.so.0)
+	@install -C -D -m 644 userlib/python/package/gpudio/_switch/startup/sitecustomize.py \
+		build/lib/startup/sitecustomize.py
 	@test -L build/lib/libcufile.so || ln -s libcufile.so.0 build/lib/libcufile.so
 
 ## this list

@@ -26,7 +26,7 @@ wheel:
 
 # PyTorch must not take the stand-in for a GPU, so its tests run without it.
 ## test the Python package, on the stand-in CUDA driver and the CPU
-test-python: python standin build/cufile-tests/mock-nvidia/libcufile.so.0
+test-python: all python standin build/cufile-tests/mock-nvidia/libcufile.so.0
 	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TORCH_PYTHON) -m pytest -q tests/python/core
 	$(TORCH_PYTHON) -m pytest -q tests/python/pytorch
 

@@ -44,6 +44,8 @@ def test_install_and_uninstall(tmp_path_factory):
     standin = {"LD_LIBRARY_PATH": str(CHECKOUT / "build/standin")}
     maps = output(moved / "bin/gpudio", "run", "--", "cat", "/proc/self/maps", **standin)
     assert f"{moved}/lib/gpudio/libcufile.so.0" in maps
+    path = output(moved / "bin/gpudio", "run", "--accelerate", "printenv", "PYTHONPATH")
+    assert path.startswith(f"{moved}/lib/gpudio/startup")
     output(moved / "bin/gpudio", "cp", "Cargo.lock", tmp_path / "copy", **standin)
     assert (tmp_path / "copy").read_bytes() == (CHECKOUT / "Cargo.lock").read_bytes()
     moved.rename(prefix)

@@ -121,6 +121,22 @@ def test_a_report_opens_only_regular_files_in_its_folder(tmp_path):
     assert "of 2 processes" in done.stderr
 
 
+def test_a_report_adds_up_the_switchs_calls_and_passes_over_other_files(tmp_path):
+    row = json.dumps({"call": "a\nb", "passed_by": None, "count": 2, "bytes": 2**64 - 1})
+    (tmp_path / "secret").write_text(row)
+    script = f"""if 1:
+        import os
+        os.chdir(os.environ["GPUDIO_REPORT_DIR"])
+        os.symlink("{tmp_path}/secret", "gpudio-calls-1")
+        os.mkfifo("gpudio-calls-2")
+        for name, text in zip("345", [{row!r}, {row!r}, "{{"]):
+            open("gpudio-calls-" + name, "w").write(text)
+    """
+    with nothing_is_opened_in(tmp_path):
+        done = gpudio("run", "--report", "--", sys.executable, "-c", script)
+    assert done.stderr.splitlines()[-1].split()[1:] == ["4", "16.0", "EiB", "served"]
+
+
 def test_a_process_under_a_report_shows_in_stats_too(data):
     line = [GPUDIO, "--json", "run", "--report", "--"]
     line += client(data, "print(os.getpid(), flush=True); sys.stdin.read()")

@@ -85,6 +85,8 @@ def _stage(built: dict[str, Path]) -> None:
     scripts.mkdir(parents=True)
     libraries.mkdir(parents=True)
     shutil.copy(built["gpudio"], scripts)
+    startup = Path("userlib/python/package/gpudio/_switch/startup")
+    shutil.copytree(startup, libraries / startup.name, ignore=shutil.ignore_patterns("__pycache__"))
     library = shutil.copy(built["libcufile.so"], libraries / "libcufile.so.0")
     # Some clients open the name libcufile.so. A wheel cannot hold a symbolic link, and a copy would
     # load as a second instance. So that name is an empty library that depends on the real one,

@@ -12,16 +12,22 @@ use crate::output::{listed, shown};
 
 const SONAME: &str = "libcufile.so.0";
 
-/// Our library, which is installed or built next to this program.
-pub fn find() -> Result<PathBuf> {
+/// The folders in which our files may be installed or built. The last is this program's own.
+pub fn folders() -> Result<Vec<PathBuf>> {
     let program = std::env::current_exe().context("cannot tell where gpudio is installed")?;
     let bin = program.parent().unwrap_or(&program);
     let prefix = bin.parent().unwrap_or(bin);
     let multiarch = format!("lib/{}-linux-gnu/gpudio", std::env::consts::ARCH);
-    let folders = ["lib/gpudio", "lib64/gpudio", &multiarch, "lib"];
-    let mut candidates = folders.map(|f| prefix.join(f).join(SONAME)).to_vec();
+    let folders = ["lib/gpudio", "lib64/gpudio", &multiarch, "lib"].map(|f| prefix.join(f));
+    Ok(folders.into_iter().chain([bin.to_owned()]).collect())
+}
+
+/// Our library, which is installed or built next to this program.
+pub fn find() -> Result<PathBuf> {
+    let folders = folders()?;
+    let mut candidates: Vec<_> = folders.iter().map(|f| f.join(SONAME)).collect();
     // Cargo leaves both in one folder, and the library without its version.
-    candidates.extend([bin.join(SONAME), bin.join("libcufile.so")]);
+    candidates.extend(folders.last().map(|bin| bin.join("libcufile.so")));
     let found = candidates
         .iter()
         .find(|path| is_gpudio_library(path))
@@ -50,14 +56,18 @@ pub fn inject(command: &mut Command, library: &Path) -> Result<()> {
         _ => &library,
     };
     let folder = library.parent().unwrap_or(&library);
-    for (variable, first) in [("LD_PRELOAD", preload), ("LD_LIBRARY_PATH", folder)] {
-        let mut value = OsString::from(first);
-        // An empty entry would mean the current folder.
-        if let Some(rest) = std::env::var_os(variable).filter(|rest| !rest.is_empty()) {
-            value.push(":");
-            value.push(rest);
-        }
-        command.env(variable, value);
-    }
+    prepend(command, "LD_PRELOAD", preload);
+    prepend(command, "LD_LIBRARY_PATH", folder);
     Ok(())
+}
+
+/// Puts `first` at the front of a list of paths in the child's environment.
+pub fn prepend(command: &mut Command, variable: &str, first: &Path) {
+    let mut value = OsString::from(first);
+    // An empty entry would mean the current folder.
+    if let Some(rest) = std::env::var_os(variable).filter(|rest| !rest.is_empty()) {
+        value.push(":");
+        value.push(rest);
+    }
+    command.env(variable, value);
 }

@@ -1,5 +1,6 @@
 //! `gpudio run`: runs any program on gpudio's libcufile.
 
+mod accelerate;
 pub mod library;
 mod supervise;
 
@@ -34,8 +35,12 @@ const NOT_FOUND: Status = Status(127);
 #[command(after_help = "\
 Examples:
   gpudio run -- python train.py
-  gpudio run --report -- torchrun --nproc-per-node 8 train.py")]
+  gpudio run --accelerate --report -- torchrun --nproc-per-node 8 train.py")]
 pub struct Args {
+    /// Also send the loads and saves of PyTorch, safetensors, transformers, accelerate and diffusers
+    /// through gpudio. The program's Python needs the gpudio package
+    #[arg(long, value_name = "TENSORS", num_args = 0..=1, require_equals = true, default_missing_value = "gpu")]
+    accelerate: Option<accelerate::Tensors>,
     /// At exit, print on standard error the bytes per route and each reason for a fallback, child
     /// processes included
     #[arg(long)]
@@ -55,6 +60,9 @@ pub struct Args {
 struct Summary {
     total: Snapshot,
     processes: Vec<ProcessStats>,
+    /// What the switch has served and passed by, if it was on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calls: Option<Vec<accelerate::Calls>>,
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status> {
@@ -96,7 +104,13 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         hand_to_outer_run(folder.path());
         let mut total = Snapshot::default();
         processes.iter().for_each(|process| total += &process.stats);
-        let summary = Summary { total, processes };
+        let calls = accelerate::read_calls(folder.path())?;
+        let calls = (args.accelerate.is_some() || !calls.is_empty()).then_some(calls);
+        let summary = Summary {
+            total,
+            processes,
+            calls,
+        };
         if args.report {
             output::eprint(&format.render(&summary)?);
         }
@@ -123,6 +137,9 @@ fn prepare(args: &Args) -> Result<Command> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     library::inject(&mut command, &library)?;
+    if let Some(tensors) = args.accelerate {
+        accelerate::turn_on(&mut command, tensors)?;
+    }
     // The library never prints, so this is the place to say why it will fail to open.
     if let Err(error) = gpudio::settings::Settings::load() {
         warn(format!("cuFile will fail to open: {error}"));
@@ -155,6 +172,13 @@ fn report_folder() -> io::Result<(TempDir, TempDir)> {
 
 impl Report for Summary {
     fn render(&self, page: &mut Page) {
+        if let Some(calls) = &self.calls {
+            accelerate::render(page, calls);
+            if self.processes.is_empty() {
+                return;
+            }
+            page.gap();
+        }
         if self.processes.is_empty() {
             return page.hanging(
                 "gpudio: ",
@@ -162,7 +186,12 @@ impl Report for Summary {
             );
         }
         page.heading(format_args!(
-            "gpudio: cuFile I/O of {}",
+            "gpudio: {} of {}",
+            if self.calls.is_some() {
+                "I/O"
+            } else {
+                "cuFile I/O"
+            },
             units::count(self.processes.len(), "process")
         ));
         routes::render(page, &self.total, None);

@@ -13,6 +13,8 @@ A request passes through the private modules in this order:
 - `_native`, which is written in Rust, hands the request to the engine, which chooses the route.
 - `_futures` completes the future of a request that does not block, and `_callbacks` runs that
   future's callbacks.
+
+`_switch` hooks other libraries, in the releases that `_versions` lists.
 """
 
 from ._buffer import Registration

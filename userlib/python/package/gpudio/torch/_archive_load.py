@@ -5,7 +5,6 @@ PyTorch's own code for it, with three of that code's global names bound to the m
 PyTorch's module stays as it is, and so do its unpickling and its rules for `weights_only`.
 """
 
-import inspect
 import os
 import pickletools
 import re
@@ -25,6 +24,7 @@ from .._versions import unknown_release
 from ._archive import FileRange
 from ._memory import storage_bytes
 from ._reader import Reader
+from ._supported import unhooked
 
 # These are the classes and functions in a pickle that never look at the values of a tensor.
 _INERT = re.compile(
@@ -70,7 +70,7 @@ class Load:
 
     def run(self, f: StrPath, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of `torch.load`, and returns its result."""
-        load = inspect.unwrap(serialization.load)
+        load = unhooked(serialization.load)
         if reason := unknown_release("torch") or _is_replaced(load, serialization._load):
             self.reasons.add(reason)
             return load(f, *args, **kwargs)

@@ -16,7 +16,9 @@ from ._atomic_file import AtomicFile
 from ._filesystem import sync_folder
 from ._frame import Frame, Sink
 from ._memory import storage_bytes
-from ._writer import Output, Trailer, Writer
+from ._output import InPlaceFile, Output
+from ._supported import unhooked
+from ._writer import Trailer, Writer
 
 _Identify = Callable[[object], Any]
 _Job = Callable[[IO[bytes], _Identify], None]
@@ -43,12 +45,18 @@ def save_archive(
     pickled = Pickled(obj, pickle_protocol)
     frame = pickled.frame()
     with AtomicFile(path) as output:
-        output.resize(frame.size)
-        write_archive(output, frame, pickled)
+        _write(output, frame, pickled)
         output.close(sync=sync)
         output.publish()
     if sync:
         sync_folder(path.parent)
+
+
+def save_in_place(pickled: "Pickled", path: str) -> None:
+    """Writes into the file at `path` itself, as `torch.save` does, and does not sync it."""
+    frame = pickled.frame()
+    with contextlib.closing(InPlaceFile(Path(path))) as output:
+        _write(output, frame, pickled)
 
 
 class Pickled:
@@ -65,7 +73,7 @@ class Pickled:
         self._sink = Sink()
         with contextlib.ExitStack() as stack:
             job = partial(self._record, obj, stack)
-            torch.save(job, self._sink, _DELEGATING_MODULE, protocol)  # type: ignore[arg-type]
+            unhooked(torch.save)(job, self._sink, _DELEGATING_MODULE, protocol)
 
     @property
     def storages(self) -> list[torch.UntypedStorage]:
@@ -131,7 +139,7 @@ class _Delegate:
 _DELEGATING_MODULE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Delegate)
 
 
-def write_archive(output: Output, frame: Frame, pickled: Pickled) -> None:
+def _write(output: Output, frame: Frame, pickled: Pickled) -> None:
     """Writes a whole archive. Its directory goes last, so a file that is not whole never loads."""
     storages, writer, offset = pickled.storages, Writer(), len(frame.head)
     crcs = [0] * len(storages)
@@ -140,6 +148,7 @@ def write_archive(output: Output, frame: Frame, pickled: Pickled) -> None:
         crcs[number] = crc
         return frame.gap(number, crc)
 
+    output.resize(frame.size)
     writer.write_bytes(output, 0, frame.head)
     for number, storage in enumerate(storages):
         trailer = Trailer(frame.has_crcs, partial(gap, number))

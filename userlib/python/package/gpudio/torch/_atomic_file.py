@@ -12,12 +12,13 @@ from typing import Self
 from .. import _native
 from ._filesystem import UNSUPPORTED, Permissions, if_supported, names_in, remove_all, replace
 from ._markers import WHOLE_FOLDER, Marker, heartbeat
+from ._output import Output, can_resize
 
 # A save writes at most this many files at once, which bounds its descriptors.
 MAX_OPEN_FILES = 16
 
 
-class AtomicFile:
+class AtomicFile(Output):
     """A new file that takes the name `path` in one step. Use it as a context manager.
 
     It passes through these states:
@@ -54,26 +55,11 @@ class AtomicFile:
         try:
             if self._permissions is not None:
                 self._permissions.apply(fd)
-            self.append_only = not _can_resize(fd)
-            """A file system that cannot resize a file, such as HDFS, takes bytes only in order."""
+            self.append_only = not can_resize(fd)
             _remove_abandoned_temp_files(path.parent, os.fstat(fd).st_mtime)
         except BaseException:
             self.__exit__()
             raise
-
-    def resize(self, size: int) -> None:
-        """Gives the file its final size, so that parallel writes need not extend it."""
-        if not self.append_only:
-            os.ftruncate(self.file.fileno(), size)
-
-    def append(self, data: bytes | memoryview) -> None:
-        """Writes `data` after what the earlier calls wrote."""
-        rest = memoryview(data)
-        try:
-            while rest:
-                rest = rest[os.write(self.file.fileno(), rest) :]
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
 
     def close(self, *, sync: bool) -> None:
         """Closes the file under its temporary name. With `sync`, the data outlasts a power cut."""
@@ -150,14 +136,6 @@ def _open_tmpfile(folder: Path, mode: int) -> int | None:
         if error.errno in (errno.EISDIR, *UNSUPPORTED):
             return None
         raise
-
-
-def _can_resize(fd: int) -> bool:
-    with if_supported():
-        # The size is 1 because some file systems can truncate only to 0.
-        os.ftruncate(fd, 1)
-        return True
-    return False
 
 
 def _remove_abandoned_temp_files(folder: Path, now: float) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ._supported import unhooked
+
 _DESCRIPTOR = b"PK\x07\x08"
 _CRC = struct.Struct("<I")
 # These fields of a directory entry are its signature, its data's size, and the lengths of its name,
@@ -115,5 +117,5 @@ def _frame_of_tensor(dtype: torch.dtype, shape: torch.Size, _has_crcs: bool) -> 
     blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
     sink = Sink()
     with torch.serialization.skip_data():
-        torch.save(blank, sink)  # type: ignore[arg-type]
+        unhooked(torch.save)(blank, sink)
     return Frame(sink, [size])

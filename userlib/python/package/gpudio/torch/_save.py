@@ -46,7 +46,7 @@ def save_file(
     check_tensors(tensors, metadata)
     if local_path(filename).endswith("/"):
         raise IsADirectoryError(f"{filename} names a folder: name a file, or use save_sharded")
-    _write_files([(Path(filename), tensors)], metadata, sync, None)
+    write_files([(Path(filename), tensors)], metadata, sync, None)
 
 
 def save_sharded(
@@ -95,7 +95,7 @@ def save_sharded(
         permissions = Permissions.of_first([*old_files, layout.unsharded])
         shards = list(zip(layout.shard_paths(transaction.tag), groups, strict=True))
         for first in range(0, len(shards), MAX_OPEN_FILES):
-            _write_files(shards[first : first + MAX_OPEN_FILES], metadata, sync, permissions)
+            write_files(shards[first : first + MAX_OPEN_FILES], metadata, sync, permissions)
         weight_map = {key: path.name for path, group in shards for key in group}
         total_size = sum(tensor.nbytes for tensor in tensors.values())
         with AtomicFile(layout.index, permissions) as output:
@@ -133,7 +133,7 @@ def _split(tensors: _Tensors, limit: int) -> list[dict[str, torch.Tensor]]:
     return groups
 
 
-def _write_files(
+def write_files(
     files: Sequence[tuple[Path, _Tensors]],
     metadata: Mapping[str, str] | None,
     sync: bool,

@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from .. import _native
 from ._memory import MIB, addressable_copy, as_bytes, is_addressable, synchronize_streams
+from ._output import Output
 from ._pieces import crc32s
 
 # The writer flushes once its own copies of data reach this size, which bounds their memory.
@@ -16,15 +17,6 @@ _MAX_COPIED_BYTES = 128 * MIB
 _MIN_UNCOPIED_BYTES = 32 * MIB
 # Tensors reach an append-only file through a host buffer of at most this size.
 _APPEND_BYTES = 16 * MIB
-
-
-class Output(Protocol):
-    """An open file. If it is `append_only`, it takes its bytes through `append`."""
-
-    file: _native.File
-    append_only: bool
-
-    def append(self, data: bytes | memoryview) -> None: ...
 
 
 class Trailer(NamedTuple):

@@ -1,0 +1,87 @@
+"""The hooks of `from_pretrained` in transformers.
+
+It opens each file for the CPU, and later reads a tensor by `slice[index].to(device, dtype)`. So the
+indexing must wait for the `to`. `save_pretrained` needs no hook of its own.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._calls import PassBy, count, install_hook, require_engine, served_device
+from ._safetensors_open import originals
+
+_CALL = "transformers.from_pretrained"
+
+
+def install() -> None:
+    spawn = sys.modules["transformers.core_model_loading"].spawn_materialize
+    install_hook(_CALL, spawn, _spawn_materialize)
+    vars(sys.modules["transformers.modeling_utils"])["safe_open"] = _safe_open
+
+
+def _safe_open(filename: object, *args: Any, **kwargs: Any) -> Any:
+    """Returns a file that reads as safetensors does, but whose slices know where they lie."""
+    original = originals["safe_open"](filename, *args, **kwargs)
+    with contextlib.suppress(PassBy):
+        require_engine()
+        from ._slices import Handle
+
+        return Handle(original, filename, None)
+    return original
+
+
+def _spawn_materialize(
+    original: Callable[..., Any],
+    /,
+    thread_pool: object,
+    tensor: object,
+    device: Any = None,
+    dtype: torch.dtype | None = None,
+    sharding_op: object = None,
+    tensor_idx: int | None = None,
+) -> Any:
+    from ._slices import Slice
+
+    served_device("cpu" if device is None else device)
+    if device is None or not isinstance(tensor, Slice):
+        raise PassBy("the tensor is not in a safetensors file that gpudio has opened")
+    source = _Source(tensor)
+    return original(thread_pool, source, device, dtype, sharding_op, tensor_idx)
+
+
+class _Source:
+    """A slice whose indexing reads nothing yet."""
+
+    def __init__(self, whole: Any) -> None:
+        self._whole = whole
+        self.get_shape, self.get_dtype = whole.get_shape, whole.get_dtype
+
+    def __getitem__(self, index: object) -> "_Parts":
+        return _Parts(self._whole, [index], 0)
+
+
+class _Parts:
+    """Unread parts of one tensor. Tensor parallelism joins several with `torch.cat`."""
+
+    def __init__(self, whole: Any, indexes: list[object], dim: int) -> None:
+        self._whole, self._indexes, self._dim = whole, indexes, dim
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        if func is not torch.cat:
+            return NotImplemented
+        (parts,) = args
+        indexes = [index for part in parts for index in part._indexes]
+        return cls(parts[0]._whole, indexes, kwargs["dim"])
+
+    def to(self, device: Any, dtype: torch.dtype | None) -> Any:
+        try:
+            return self._whole.read(_CALL, self._indexes, served_device(device), dtype, self._dim)
+        except PassBy as refusal:
+            count(_CALL, passed_by=str(refusal))
+        first, *rest = (self._whole.original[index] for index in self._indexes)
+        return (torch.cat([first, *rest], self._dim) if rest else first).to(device, dtype)
