@@ -47,7 +47,7 @@ bench: $(if $(PREBUILT),,bench-binaries)
 	python3 tests/bench/bench.py $(BENCH) --json build/bench/results.json
 	python3 tests/bench/publish.py build/bench/results.json
 	$(if $(PREBUILT),$(PREBUILT_BENCH_MODEL),$(MAKE) bench-model)
-	$(MAKE) $(if $(PREBUILT),-o python) bench-training
+	$(MAKE) $(if $(PREBUILT),-o python) bench-training bench-waits
 
 test-bench: bench-binaries standin
 	$(TOOLS)/pytest -q -p no:cacheprovider tests/bench

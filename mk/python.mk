@@ -1,6 +1,6 @@
 # The Python package: in place for the tests, and as a wheel.
 
-.PHONY: python wheel test-python test-python-lab test-python-install lint-python-types bench-model bench-training
+.PHONY: python wheel test-python test-python-lab test-python-install lint-python-types bench-model bench-training bench-waits
 HOST_SUITES += test-python
 LAB_SUITES += test-python-lab
 LINTS += lint-python-types
@@ -53,3 +53,8 @@ bench-model: python
 ## time scattered reads and the loader against NumPy and a DataLoader, on a real GPU
 bench-training: python
 	PYTHONPATH=build/python $(BENCH_PYTHON) tests/python/bench/training.py $(BENCH_TRAINING)
+
+# BENCH_WAITS takes the script's options, such as --disk DIR. It needs transformers and accelerate.
+## time an unchanged program's loads and saves with and without the switch, on a real GPU
+bench-waits: python
+	PYTHONPATH=build/python $(BENCH_PYTHON) tests/python/bench/waits.py $(BENCH_WAITS)

@@ -23,6 +23,7 @@ from .._paths import StrPath, local_path
 from .._versions import unknown_release
 from ._archive import FileRange
 from ._memory import storage_bytes
+from ._progress import progress_bar
 from ._reader import Reader
 from ._supported import unhooked
 
@@ -37,7 +38,9 @@ _MAX_PICKLE_PER_RECORD = 1024
 _Restore = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
 
 
-def load_archive(filename: StrPath, map_location: Any = None, **options: Any) -> Any:
+def load_archive(
+    filename: StrPath, map_location: Any = None, *, progress: bool = False, **options: Any
+) -> Any:
     """Loads what `torch.load` would, in order with the current CUDA stream.
 
     Each storage is read straight to the device that `map_location` gives it. What gpudio cannot
@@ -46,13 +49,16 @@ def load_archive(filename: StrPath, map_location: Any = None, **options: Any) ->
     Args:
         filename: a file from `torch.save` or `save_archive`.
         map_location: as for `torch.load`.
+        progress: whether to show a bar on a terminal.
         options: the other arguments of `torch.load`, such as `weights_only`.
 
     Raises:
         ValueError: `filename` is a URL.
         OSError: the file could not be read. The errors of `torch.load` apply too.
     """
-    return Load(takes_cpu=True).run(local_path(filename), map_location, **options)
+    path = local_path(filename)
+    with progress_bar(progress, "read", Path(path), os.path.getsize(path)):
+        return Load(takes_cpu=True).run(path, map_location, **options)
 
 
 class Load:

@@ -17,6 +17,7 @@ from ._filesystem import sync_folder
 from ._frame import Frame, Sink
 from ._memory import storage_bytes
 from ._output import InPlaceFile, Output
+from ._progress import progress_bar
 from ._supported import unhooked
 from ._writer import Trailer, Writer
 
@@ -25,7 +26,12 @@ _Job = Callable[[IO[bytes], _Identify], None]
 
 
 def save_archive(
-    obj: object, filename: StrPath, *, pickle_protocol: int = 2, sync: bool = True
+    obj: object,
+    filename: StrPath,
+    *,
+    pickle_protocol: int = 2,
+    sync: bool = True,
+    progress: bool = False,
 ) -> None:
     """Saves an object as `torch.save` does, after the work on the current CUDA stream.
 
@@ -36,6 +42,7 @@ def save_archive(
         filename: the file to create or replace.
         pickle_protocol: as for `torch.save`.
         sync: whether to wait until the file would outlast a power cut.
+        progress: whether to show a bar on a terminal.
 
     Raises:
         ValueError: `filename` is a URL.
@@ -44,7 +51,7 @@ def save_archive(
     path = Path(local_path(filename))
     pickled = Pickled(obj, pickle_protocol)
     frame = pickled.frame()
-    with AtomicFile(path) as output:
+    with progress_bar(progress, "write", path, frame.size), AtomicFile(path) as output:
         _write(output, frame, pickled)
         output.close(sync=sync)
         output.publish()

@@ -12,6 +12,7 @@ from .._paths import StrPath, local_path
 from ._atomic_file import MAX_OPEN_FILES, AtomicFile
 from ._filesystem import Permissions, make_folder, remove_all, sync_folder
 from ._format import build_header, build_index
+from ._progress import progress_bar
 from ._shard_folder import ShardFolder
 from ._transaction import Transaction
 from ._writer import Writer
@@ -25,6 +26,7 @@ def save_file(
     metadata: Mapping[str, str] | None = None,
     *,
     sync: bool = True,
+    progress: bool = False,
 ) -> None:
     """Saves tensors as one safetensors file, after the work on the current CUDA stream.
 
@@ -36,6 +38,7 @@ def save_file(
         filename: the file to create or replace.
         metadata: text to keep in the header.
         sync: whether to wait until the file would outlast a power cut.
+        progress: whether to show a bar on a terminal.
 
     Raises:
         ValueError: the format cannot hold a tensor or its name, or `filename` is a URL.
@@ -46,7 +49,8 @@ def save_file(
     check_tensors(tensors, metadata)
     if local_path(filename).endswith("/"):
         raise IsADirectoryError(f"{filename} names a folder: name a file, or use save_sharded")
-    write_files([(Path(filename), tensors)], metadata, sync, None)
+    with progress_bar(progress, "write", Path(filename), _size(tensors)):
+        write_files([(Path(filename), tensors)], metadata, sync, None)
 
 
 def save_sharded(
@@ -57,6 +61,7 @@ def save_sharded(
     max_shard_size: int | str = 5 * 10**9,
     name: str = "model",
     sync: bool = True,
+    progress: bool = False,
 ) -> Path:
     """Saves tensors as shards with an index, in Hugging Face's layout.
 
@@ -71,6 +76,7 @@ def save_sharded(
             tensor gets a shard to itself.
         name: the stem of the file names, as in `model.safetensors.index.json`.
         sync: whether to wait until the model would outlast a power cut.
+        progress: whether to show a bar on a terminal.
 
     Returns:
         The path of the index.
@@ -90,16 +96,16 @@ def save_sharded(
     groups = _split(tensors, limit)
     layout = ShardFolder(Path(local_path(folder)), name, len(groups))
     make_folder(layout.folder, sync=sync)
-    with Transaction(layout) as transaction:
+    bar = progress_bar(progress, "write", layout.folder, _size(tensors))
+    with bar, Transaction(layout) as transaction:
         old_files = [layout.folder / shard for shard in sorted(layout.shards())]
         permissions = Permissions.of_first([*old_files, layout.unsharded])
         shards = list(zip(layout.shard_paths(transaction.tag), groups, strict=True))
         for first in range(0, len(shards), MAX_OPEN_FILES):
             write_files(shards[first : first + MAX_OPEN_FILES], metadata, sync, permissions)
         weight_map = {key: path.name for path, group in shards for key in group}
-        total_size = sum(tensor.nbytes for tensor in tensors.values())
         with AtomicFile(layout.index, permissions) as output:
-            output.append(build_index(weight_map, total_size, layout.unsharded))
+            output.append(build_index(weight_map, _size(tensors), layout.unsharded))
             output.close(sync=sync)
             with transaction.committing():
                 if not transaction.precedes(layout.shards()):
@@ -109,6 +115,10 @@ def save_sharded(
                         sync_folder(layout.folder)
                     remove_all(obsolete)
     return layout.index
+
+
+def _size(tensors: _Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def _bytes_in(size: str) -> int:
@@ -148,7 +158,7 @@ def write_files(
             output = stack.enter_context(AtomicFile(path, permissions))
             outputs.append(output)
             offset = len(header)
-            output.resize(offset + sum(tensor.nbytes for tensor in tensors.values()))
+            output.resize(offset + _size(tensors))
             writer.write_bytes(output, 0, header)
             for name in order:
                 writer.write_tensor(output, offset, tensors[name])
