@@ -1,6 +1,6 @@
 # The Python package: in place for the tests, and as a wheel.
 
-.PHONY: python wheel test-python test-python-lab test-python-install lint-python-types bench-model bench-training bench-waits
+.PHONY: python wheel test-python test-python-lab test-python-install test-python-vllm lint-python-types bench-model bench-training bench-waits
 HOST_SUITES += test-python
 LAB_SUITES += test-python-lab
 LINTS += lint-python-types
@@ -37,6 +37,11 @@ test-python-lab: python lab-products
 # `make test` leaves this out: it makes two release builds, of the wheel and of the last commit.
 test-python-install: wheel standin
 	$(TOOLS)/pytest -q tests/python/install
+
+# `make test` leaves this out: vLLM takes 9 GB of disk.
+test-python-vllm: python
+	PYTHONPATH=$(CURDIR)/build/python \
+		"$$(scripts/venv vllm tests/python/vllm_loader/requirements.txt)/bin/pytest" -q tests/python/vllm_loader
 
 lint-python-types:
 	$(TORCH_PYTHON) -m mypy --config-file pyproject.toml

@@ -14,7 +14,7 @@ A request passes through the private modules in this order:
 - `_futures` completes the future of a request that does not block, and `_callbacks` runs that
   future's callbacks.
 
-`_switch` hooks other libraries, in the releases that `_versions` lists.
+`_switch` and `_vllm` hook other libraries, in the releases that `_versions` lists.
 """
 
 from ._buffer import Registration

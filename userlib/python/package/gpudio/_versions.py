@@ -4,12 +4,13 @@ import re
 import sys
 
 # Each library has its first and its last known release. Before you widen a range, run
-# tests/python/pytorch against the new release.
+# tests/python/pytorch, or for vLLM tests/python/vllm_loader, against the new release.
 KNOWN = {
     "torch": ((2, 10), (2, 16)),
     "safetensors": ((0, 8), (0, 8)),
     "transformers": ((5, 17), (5, 27)),
     "diffusers": ((0, 44), (0, 44)),
+    "vllm": ((0, 36), (0, 36)),
 }
 
 

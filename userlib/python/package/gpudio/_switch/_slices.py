@@ -15,12 +15,10 @@ import torch
 from .. import _native
 from ..torch._format import FormatError
 from ..torch._load import view_of
+from ..torch._memory import converts_alike
 from ..torch._reader import Reader, Stored
 from ..torch._safe_open import safe_open
 from ._calls import PassBy, count, served_path
-
-# A GPU converts among these dtypes with the same rounding as the CPU.
-_CONVERTIBLE = {torch.float32, torch.float16, torch.bfloat16}
 
 
 def _limit_conversions() -> None:
@@ -109,7 +107,7 @@ class Slice:
         """Reads some parts, joined along `dim`, and counts them for `call`. May raise `PassBy`."""
         layout = self.stored.layout
         dtype = dtype or layout.dtype
-        if dtype != layout.dtype and not {dtype, layout.dtype} <= _CONVERTIBLE:
+        if not converts_alike(layout.dtype, dtype):
             raise PassBy(f"it converts {layout.dtype} to {dtype}")
         views = [self._view(index) for index in indexes]
         shape = list(views[0].shape)

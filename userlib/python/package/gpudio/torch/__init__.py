@@ -8,7 +8,7 @@ serves `torch.distributed.checkpoint`, and `save_archive` and `load_archive` sta
 
 The private modules form layers, and each uses only its own layer and those below it:
 
-- `_modules`, `_safe_open` and `_in_memory` are entry points that build on the next ones.
+- `_modules`, `_mapped_copies`, `_safe_open` and `_in_memory` build on the next ones.
 - The main entry points are `_load`, `_save`, `_archive_load`, `_archive_save`, `_checkpoint_reader`
   and `_checkpoint_writer`. The last two get help from `_checkpoint_data`, `_checkpoint_ranks` and
   `_planners`, and from `_stager` with its `_staging_memory`.

@@ -35,6 +35,11 @@ def addressable_copy(tensor: torch.Tensor) -> torch.Tensor:
     return plain.copy_(tensor.detach())
 
 
+def converts_alike(stored: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether a GPU converts between two dtypes with the same rounding as the CPU."""
+    return stored == wanted or {stored, wanted} <= {torch.float32, torch.float16, torch.bfloat16}
+
+
 def nearest_device(tensor: torch.Tensor) -> torch.device:
     """Returns the device for a staging copy of `tensor`: its GPU if it has one, or else the CPU."""
     return tensor.device if tensor.is_cuda else torch.device("cpu")
