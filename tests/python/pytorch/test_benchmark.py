@@ -6,6 +6,16 @@ import sys
 from pathlib import Path
 
 
+def test_the_benchmark_of_waits_measures_both_sides(tmp_path):
+    script, report = Path(__file__).parents[1] / "bench/waits.py", tmp_path / "report"
+    options = ["--device=cpu", "--layers=1", "--hidden=128", "--rounds=1", "--pause=0"]
+    options += [f"--disk={tmp_path}", f"--tmpfs={tmp_path}", f"--json={report}"]
+    subprocess.run([sys.executable, script, *options], check=True)
+    rows = json.loads(report.read_text())["rows"]
+    assert [len(sides) for sides in rows.values()] == [2, 2, 2, 2, 6]
+    assert all(runs["seconds"][0] > 0 for sides in rows.values() for runs in sides.values())
+
+
 def test_the_benchmark_measures_ours_beside_a_peer(tmp_path):
     script, report = Path(__file__).parents[1] / "bench/model.py", tmp_path / "report"
     options = ["--device=cpu", "--gib=0.005", "--timeout=120", f"--json={report}"]
@@ -25,13 +35,3 @@ def test_the_training_benchmark_measures_ours_beside_a_peer(tmp_path):
     subprocess.run([sys.executable, script, *options], check=True)
     rows = json.loads(report.read_text())
     assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows)
-
-
-def test_the_benchmark_of_waits_measures_both_sides(tmp_path):
-    script, report = Path(__file__).parents[1] / "bench/waits.py", tmp_path / "report"
-    options = ["--device=cpu", "--layers=1", "--hidden=128", "--rounds=1", "--pause=0"]
-    options += [f"--disk={tmp_path}", f"--tmpfs={tmp_path}", f"--json={report}"]
-    subprocess.run([sys.executable, script, *options], check=True)
-    rows = json.loads(report.read_text())["rows"]
-    assert [len(sides) for sides in rows.values()] == [2, 2, 2, 2, 6]
-    assert all(runs["seconds"][0] > 0 for sides in rows.values() for runs in sides.values())
