@@ -1,6 +1,6 @@
 # The Python package: in place for the tests, and as a wheel.
 
-.PHONY: python wheel test-python test-python-lab test-python-install lint-python-types bench-model bench-training
+.PHONY: python wheel test-python test-python-lab test-python-install test-python-vllm lint-python-types bench-model bench-training bench-waits
 HOST_SUITES += test-python
 LAB_SUITES += test-python-lab
 LINTS += lint-python-types
@@ -26,7 +26,7 @@ wheel:
 
 # PyTorch must not take the stand-in for a GPU, so its tests run without it.
 ## test the Python package, on the stand-in CUDA driver and the CPU
-test-python: python standin build/cufile-tests/mock-nvidia/libcufile.so.0
+test-python: all python standin build/cufile-tests/mock-nvidia/libcufile.so.0
 	LD_LIBRARY_PATH=$(CURDIR)/build/standin $(TORCH_PYTHON) -m pytest -q tests/python/core
 	$(TORCH_PYTHON) -m pytest -q tests/python/pytorch
 
@@ -37,6 +37,11 @@ test-python-lab: python lab-products
 # `make test` leaves this out: it makes two release builds, of the wheel and of the last commit.
 test-python-install: wheel standin
 	$(TOOLS)/pytest -q tests/python/install
+
+# `make test` leaves this out: vLLM takes 9 GB of disk.
+test-python-vllm: python
+	PYTHONPATH=$(CURDIR)/build/python \
+		"$$(scripts/venv vllm tests/python/vllm_loader/requirements.txt)/bin/pytest" -q tests/python/vllm_loader
 
 lint-python-types:
 	$(TORCH_PYTHON) -m mypy --config-file pyproject.toml
@@ -53,3 +58,8 @@ bench-model: python
 ## time scattered reads and the loader against NumPy and a DataLoader, on a real GPU
 bench-training: python
 	PYTHONPATH=build/python $(BENCH_PYTHON) tests/python/bench/training.py $(BENCH_TRAINING)
+
+# BENCH_WAITS takes the script's options, such as --disk DIR. It needs transformers and accelerate.
+## time an unchanged program's loads and saves with and without the switch, on a real GPU
+bench-waits: python
+	PYTHONPATH=build/python $(BENCH_PYTHON) tests/python/bench/waits.py $(BENCH_WAITS)
