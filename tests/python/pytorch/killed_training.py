@@ -58,12 +58,13 @@ def train(rank, run, checkpoint, log):
             future.result()
             os.write(log, f"saved {rank} {step - 1} -\n".encode())
         state |= {"step": step, "dice": dice.get_state()}
-        future = dcp.async_save(
-            state,
-            storage_writer=FileSystemWriter(checkpoint),
-            process_group=saving,
-            async_stager=Stager(on_gpu=True) if step % 3 == 0 else None,
-        )
+        with torch.inference_mode(step % 4 == 0):  # As in a save from an evaluation loop.
+            future = dcp.async_save(
+                state,
+                storage_writer=FileSystemWriter(checkpoint),
+                process_group=saving,
+                async_stager=Stager(on_gpu=True) if step % 3 == 0 else None,
+            )
     if future is not None:
         future.result()
     dist.barrier()

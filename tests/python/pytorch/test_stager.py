@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import io
+import mmap
 import os
 import subprocess
 import sys
@@ -15,10 +16,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from gpudio.torch import _stager, _staging_memory
+from gpudio.torch import _memory, _stager, _staging_memory
 from gpudio.torch.checkpoint import FileSystemWriter, Stager
 from objects import DTYPES
-from support import Moved, in_child
+from support import Moved, in_child, python
 from tensors import assert_same, random, total
 
 MIB = 1 << 20
@@ -74,6 +75,35 @@ class HeldPlanner(dcp.DefaultSavePlanner):
     def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
         assert self.go.wait(60)
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """A mock of CUDA that pins `room` steps of 1 MiB, while another stream is being captured."""
+    cuda, thread = SimpleNamespace(pinned={}, room=100, unpin_status=0), threading.local()
+
+    def exchange(mode):
+        mode[0], thread.mode = getattr(thread, "mode", 0), mode[0]
+        return 0
+
+    def register(address, size, _flags):
+        if getattr(thread, "mode", 0) != 2:
+            return 900
+        return 2 if len(cuda.pinned) == cuda.room else cuda.pinned.update({address: size}) or 0
+
+    def unregister(address):
+        if getattr(thread, "mode", 0) != 2:
+            return 900
+        return cuda.unpin_status or cuda.pinned.pop(address) * 0
+
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
+    monkeypatch.setattr(_memory, "_capture_mode_exchange", lambda: exchange)
+    monkeypatch.setattr(_staging_memory, "_PIN_STEP", MIB)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: None)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    yield cuda
+    assert getattr(thread, "mode", 0) == 0
 
 
 def wait_for_pinning():
@@ -208,22 +238,14 @@ def test_a_forked_child_stages_by_itself():
 
 
 @pytest.mark.parametrize("steps", [100, 2])
-def test_pinning_in_steps_on_a_mock_of_cuda(monkeypatch, blocks, steps):
+def test_pinning_in_steps_on_a_mock_of_cuda(monkeypatch, blocks, cuda, steps):
     """No copy spans two steps, a refusal costs only speed, and each step is unpinned."""
-    pinned, copies, copy = {}, [], torch.Tensor.copy_
-
-    def register(address, size, _flags):
-        return 2 if len(pinned) == steps else pinned.update({address: size}) or 0
+    pinned, cuda.room, copies, copy = cuda.pinned, steps, [], torch.Tensor.copy_
 
     def record(target, source, non_blocking=False):
         copies.extend([(target.data_ptr(), target.nbytes)] * non_blocking)
         return copy(target, source)
 
-    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
-    monkeypatch.setattr(_staging_memory, "_PIN_STEP", MIB)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: None)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "copy_", record)
     state = {str(n): random(n) for n in (5, 300_001, 7, 900_000)}
     Stager().stage(state)
@@ -238,6 +260,72 @@ def test_pinning_in_steps_on_a_mock_of_cuda(monkeypatch, blocks, steps):
         assert any(at <= start and start + size <= at + n for at, n in pinned.items())
     Stager().close()
     assert not pinned
+
+
+def test_memory_that_stays_pinned_stays_mapped(blocks, cuda):
+    Stager().stage({"a": random(1000)})
+    blocks[0]().start_pinning(0)
+    wait_for_pinning()
+    cuda.unpin_status = 1
+    Stager().close()
+    ((address, size),) = cuda.pinned.items()
+    assert blocks[0]() is None
+    assert _staging_memory._libc.madvise(address, size, mmap.MADV_NORMAL) == 0
+
+
+def test_a_thread_that_outlasts_an_interrupt_keeps_its_block(monkeypatch, blocks):
+    visits = []
+
+    def interrupted(_tensors, visit):
+        visits.append(visit)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_staging_memory, "visit_pieces", interrupted)
+    with contextlib.suppress(KeyboardInterrupt):
+        Stager().stage({"a": random(1000)})
+    Stager().close()
+    assert blocks[0]() is not None
+    visits.clear()
+    Stager().close()
+    assert blocks[0]() is None
+
+
+def test_staging_waits_for_the_clones_within_other_objects(monkeypatch, device):
+    awaited = []
+    monkeypatch.setattr(_stager, "synchronize_streams", awaited.extend)
+    staged = Stager().stage({"other": SimpleNamespace(mean=torch.ones(3, device=device))})
+    assert any(one is staged["other"].mean for one in awaited)
+
+
+BESIDE_A_CAPTURE = """
+import threading, torch, zlib
+from concurrent.futures import ThreadPoolExecutor
+from gpudio.torch import _memory, _pieces, _staging_memory
+from gpudio.torch.checkpoint import Stager
+
+count, data = torch.zeros(1, device="cuda").add_(1), torch.arange(5 << 20, device="cuda")
+crc, go, pin = zlib.crc32(data.cpu().numpy()), threading.Event(), _staging_memory._pin
+_staging_memory._pin = lambda *arguments: go.wait(60) and pin(*arguments)
+Stager().stage({"data": data})
+block = _staging_memory.pool._leases[0].block
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), ThreadPoolExecutor() as saver:
+    count.add_(1)
+    go.set()
+    block._pinning.join()
+    assert block.pinned == block.size
+    saver.submit(_memory.synchronize_streams, [data]).result()
+    for _ in range(8):  # The threads go through all the streams of PyTorch's pool.
+        assert saver.submit(_pieces.crc32s, [data]).result() == [crc]
+graph.replay()
+assert count.item() == 2
+"""
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_pinning_and_crcs_spare_a_graph_capture(device):
+    """It has a process of its own, since a cancelled capture would fail the later tests too."""
+    done = python(BESIDE_A_CAPTURE, PYTHONPATH=os.pathsep.join(sys.path))
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)

@@ -1,11 +1,16 @@
 """Tells whether and when the engine may access a tensor's memory directly."""
 
-from collections.abc import Iterable
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 MIB = 1 << 20
 META = torch.device("meta")
+_CAPTURE_MODE_RELAXED = 2
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
@@ -52,4 +57,29 @@ def synchronize_streams(tensors: Iterable[torch.Tensor]) -> None:
     queued kernels are still using.
     """
     for gpu in {tensor.get_device() for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(gpu).synchronize()
+        with sparing_captures():
+            torch.cuda.current_stream(gpu).synchronize()
+
+
+@contextlib.contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Lets this thread wait and pin memory while another stream is captured into a CUDA graph.
+
+    In a thread's default mode, such a call fails and cancels the capture.
+    """
+    exchange, mode = _capture_mode_exchange(), ctypes.pointer(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    status = exchange(mode)
+    try:
+        yield
+    finally:
+        if status == 0:
+            exchange(mode)
+
+
+@functools.cache
+def _capture_mode_exchange() -> Callable[[object], int]:
+    """Returns the call from the driver that PyTorch has loaded, since PyTorch has no binding."""
+    try:
+        return ctypes.PyDLL("libcuda.so.1", os.RTLD_NOLOAD).cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return lambda _mode: 1

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from ._memory import MIB, as_bytes
+from ._memory import MIB, as_bytes, sparing_captures
 
 _CHUNK_BYTES = 8 * MIB
 _MAX_THREADS = 12
@@ -124,14 +124,17 @@ class _Window:
         if device.type == "cpu":
             return [tensors[piece.tensor].data_ptr() + piece.start for piece in chunk]
         if self._own_thread and device != self._gpu:
-            # On the default stream, the copies would take turns with the program's kernels.
+            # On the default stream, the copies would take turns with the program's kernels. PyTorch
+            # deals out 32 streams of each priority in turn, so one of the default priority could be
+            # the very stream that the program captures, or that NCCL waits on.
             torch.cuda.set_device(device)
-            torch.cuda.set_stream(torch.cuda.Stream(device))
+            torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
             self._gpu = device
-        addresses = self.copy(tensors, chunk)
-        copied = torch.cuda.Event(blocking=True)
-        copied.record(torch.cuda.current_stream(device))
-        copied.synchronize()
+        with sparing_captures():
+            addresses = self.copy(tensors, chunk)
+            copied = torch.cuda.Event(blocking=True)
+            copied.record(torch.cuda.current_stream(device))
+            copied.synchronize()
         return addresses
 
     def copy(self, tensors: Sequence[torch.Tensor], chunk: list[Piece]) -> list[int]:

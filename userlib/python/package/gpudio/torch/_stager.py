@@ -60,18 +60,21 @@ def stage(
     _empty_finished()
     tensors = {id(tensor): tensor for tensor in _tensors_in(state)}
     plain = {key: data for key, one in tensors.items() if _is_plain(data := _local_part(one))}
-    # Another thread could not empty copies that were made in inference mode.
+    # Another thread could not empty copies that were made in inference mode, and in that mode an
+    # ordinary DTensor cannot be detached.
     with torch.inference_mode(False):
         staged = _copy_within_gpus(plain) if on_gpu else {}
         if rest := {key: data for key, data in plain.items() if key not in staged}:
             staged |= zip(rest, copy_to_host(list(rest.values())), strict=True)
-    # deepcopy takes what its memo holds for an object as that object's copy.
-    memo: dict[int, Any] = {
-        key: _with_data(tensor, staged[key]) if key in staged else _copy_by_pytorch(tensor)
-        for key, tensor in tensors.items()
-    }
-    private = list(staged.values()) if is_private else []
-    return StagedState(copy.deepcopy(dict(state), memo), path, private)
+        # deepcopy takes what its memo holds for an object as that object's copy.
+        memo: dict[int, Any] = {key: _with_data(tensors[key], data) for key, data in staged.items()}
+    memo |= {key: _copy_by_pytorch(one) for key, one in tensors.items() if key not in staged}
+    copied = copy.deepcopy(dict(state), memo)
+    # The save's thread does not know this thread's stream. It carries the snapshots, and the
+    # clones that deepcopy makes of GPU tensors within other objects.
+    clones = [one for one in memo.values() if type(one) in (torch.Tensor, torch.nn.Parameter)]
+    synchronize_streams([*staged.values(), *clones])
+    return StagedState(copied, path, list(staged.values()) if is_private else [])
 
 
 @torch.inference_mode(False)
@@ -118,13 +121,10 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _copy_within_gpus(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """Returns copies of the GPU tensors, or none if they do not all fit."""
     try:
-        copies = {key: addressable_copy(one) for key, one in tensors.items() if one.is_cuda}
+        return {key: addressable_copy(one) for key, one in tensors.items() if one.is_cuda}
     except torch.OutOfMemoryError:
         warnings.warn("the GPU has no room for a snapshot, so it goes to the host", stacklevel=2)
         return {}
-    # The save's thread does not know this thread's stream.
-    synchronize_streams(copies.values())
-    return copies
 
 
 def _with_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,14 @@ from typing import Any
 
 import torch
 
-from ._memory import MIB, addressable_copy, as_bytes, is_addressable, synchronize_streams
+from ._memory import (
+    MIB,
+    addressable_copy,
+    as_bytes,
+    is_addressable,
+    sparing_captures,
+    synchronize_streams,
+)
 from ._pieces import Piece, visit_pieces
 
 # A block is pinned in steps, because the program's own CUDA calls may have to wait for each.
@@ -71,7 +78,10 @@ class _Block:
         address, size = self.address + self.pinned, min(_PIN_STEP, self.size - self.pinned)
         # A fork would copy pinned pages at once, for each worker of a DataLoader.
         _libc.madvise(address, size, mmap.MADV_DONTFORK)
-        if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)):
+        with sparing_captures():
+            status = int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
+        if status:
+            _libc.madvise(address, size, mmap.MADV_DOFORK)
             logging.getLogger("gpudio").warning(
                 "async_save will stall for longer: CUDA error %d while pinning its memory", status
             )
@@ -92,8 +102,10 @@ def _unmap(address: int, size: int, steps: list[tuple[int, int]], pid: int) -> N
     if os.getpid() != pid:
         return
     for step, gpu in steps:
-        with torch.cuda.device(gpu):
-            torch.cuda.cudart().cudaHostUnregister(step)
+        with torch.cuda.device(gpu), sparing_captures():
+            if int(torch.cuda.cudart().cudaHostUnregister(step)):
+                # Copies to a later mapping at this address would go to the old pages, so it stays.
+                return
     _libc.munmap(address, size)
 
 
@@ -172,11 +184,12 @@ def _copy(moves: list[tuple[torch.Tensor, torch.Tensor]], block: _Block) -> None
     """Copies the bytes of each tensor to its place in the block, and waits for that."""
     all_sources = [source for source, _ in moves]
     sources: list[torch.Tensor] = []
-    targets: list[int] = []
+    # A thread can outlast a Ctrl-C. Through these it holds the block, which no save then takes.
+    targets: list[torch.Tensor] = []
 
     def visit(pieces: list[Piece], addresses: list[int]) -> None:
         for piece, address in zip(pieces, addresses, strict=True):
-            ctypes.memmove(targets[piece.tensor] + piece.start, address, piece.size)
+            ctypes.memmove(targets[piece.tensor].data_ptr() + piece.start, address, piece.size)
 
     synchronize_streams(all_sources)
     try:
@@ -185,7 +198,7 @@ def _copy(moves: list[tuple[torch.Tensor, torch.Tensor]], block: _Block) -> None
                 _queue_dma(as_bytes(source), target, target.data_ptr() - block.address)
             else:
                 sources.append(source)
-                targets.append(target.data_ptr())
+                targets.append(target)
         visit_pieces(sources, visit)
     finally:
         synchronize_streams(all_sources)
