@@ -6,9 +6,10 @@ import sys
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 from gpudio import _native
-from gpudio.torch import _progress, load_archive, save_archive, save_file, save_sharded
+from gpudio.torch import _progress, load_archive, load_file, save_archive, save_file, save_sharded
 
 TENSORS = {"a": torch.ones(5_000_000)}
 CALLS = {
@@ -18,6 +19,10 @@ CALLS = {
     "load_archive": lambda path, **options: (
         torch.save(TENSORS, path),
         load_archive(path, **options),
+    ),
+    "load_file": lambda path, **options: (
+        safetensors.torch.save_file(TENSORS | {"unwanted": torch.ones(5_000_000)}, path),
+        load_file(path, keys=iter(TENSORS), **options)["a"],
     ),
 }
 

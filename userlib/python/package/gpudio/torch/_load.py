@@ -16,6 +16,7 @@ from .._paths import StrPath, local_path
 from ._format import FormatError, empty_like, read_header, read_index
 from ._memory import META, is_addressable
 from ._model_folder import find_model
+from ._progress import progress_bar
 from ._reader import Reader, Stored
 
 # A load starts again if a save replaces the model's index meanwhile, up to this many attempts.
@@ -59,6 +60,7 @@ def load_file(
     slices: Slices | None = None,
     variant: str | None = None,
     backend: str | None = None,
+    progress: bool = False,
 ) -> dict[str, torch.Tensor]:
     """Loads a safetensors model onto `device`, in order with the current CUDA stream.
 
@@ -71,6 +73,8 @@ def load_file(
         variant: which of a folder's variants to load, such as "fp16". By default it is the plain
             model, or else the only variant.
         backend: accepted as safetensors accepts it, and ignored.
+        progress: whether to show a bar on a terminal. To find the total, the headers are read
+            first, so a function for `keys` or `slices` is called twice for each tensor.
 
     Returns:
         The tensors by name. Each one owns its memory.
@@ -83,7 +87,11 @@ def load_file(
         ValueError: `filename` is a URL, or a folder with several models that could be meant.
         OSError: a read failed, or saves kept replacing the model during the load.
     """
-    return load_into(filename, as_device(device), Selection(keys, slices), variant=variant)
+    place, selection = as_device(device), Selection(keys, slices)
+    layouts = load_into(filename, META, selection, variant=variant) if progress else {}
+    total = sum(layout.nbytes for layout in layouts.values())
+    with progress_bar(progress, "read", Path(filename), total):
+        return load_into(filename, place, selection, variant=variant)
 
 
 def as_device(device: str | int | torch.device | None) -> torch.device:
