@@ -206,7 +206,7 @@ def test_a_users_sitecustomize_runs_and_startup_is_otherwise_as_it_was(tmp_path)
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1")
     program = """if 1:
         import sitecustomize, sys
-        print(sitecustomize.__file__, sys.runs, sys.path, {"torch", "numpy"} & set(sys.modules))
+        print(sitecustomize.__file__, sys.runs, sys.path, sorted(sys.modules))
     """
     path = os.pathsep.join([str(tmp_path), *sys.path])
     report = Report(tmp_path, ["--accelerate"], "-c", program, PYTHONPATH=path)
@@ -216,7 +216,8 @@ def test_a_users_sitecustomize_runs_and_startup_is_otherwise_as_it_was(tmp_path)
 
 def test_a_python_without_the_package_runs_and_says_so(tmp_path):
     (tmp_path / "gpudio.py").write_text("raise ImportError('it is broken')")
-    report = Report(tmp_path, ["--accelerate"], "-c", "print(1)", PYTHONPATH=str(tmp_path))
+    program = "import safetensors; print(1)"
+    report = Report(tmp_path, ["--accelerate"], "-c", program, PYTHONPATH=str(tmp_path))
     assert report.done.stdout == "1\n" and "not accelerated: it is broken" in report.done.stderr
 
 
@@ -245,6 +246,20 @@ def test_a_killed_program_is_reported_and_leaves_no_archive_that_loads(tmp_path)
     assert report.served("torch.save") == report.served("torch.load") == 4000
     with pytest.raises((OSError, RuntimeError)):
         torch.load(tmp_path / "file")
+
+
+def test_pytorch_finishes_a_save_that_has_emptied_the_file_and_failed(tmp_path):
+    program = f"""if 1:
+        import gpudio.torch._writer as writer
+
+        def fail(_):
+            raise RuntimeError("out of memory")
+
+        writer.crc32s = fail
+        exec({SAVE_AND_LOAD!r})
+    """
+    report = Report(tmp_path, ["--accelerate=all"], "-c", program, tmp_path / "file")
+    assert report.reasons("torch.save") == {"gpudio could not write: out of memory"}
 
 
 def test_the_call_serves_earlier_imports_and_later_children(tmp_path):

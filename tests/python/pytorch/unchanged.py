@@ -59,6 +59,10 @@ class Counted:
         return int, (Counted.pickled,)
 
 
+def scripted(tensor: torch.Tensor, path: str):
+    torch.save(tensor, path)
+
+
 def archives():
     for seed in range(12):
         torch.save(random_object(Random(seed), DEVICE), FOLDER / f"{seed}.pt")
@@ -72,7 +76,7 @@ def archives():
     (FOLDER / "link").symlink_to("file")
     for place in (FOLDER / "link", "/dev/null", io.BytesIO()):
         yield outcome(torch.save, [value, Counted()], place), Counted.pickled
-    for place in (FOLDER / "missing/file", FOLDER, 7):
+    for place in (FOLDER / "missing/file", FOLDER, 7, f"{FOLDER}/new/", FOLDER / ".pt"):
         yield outcome(torch.save, value, place)
     yield (FOLDER / "link").is_symlink(), path.stat().st_mode, outcome(torch.load, path)
     for options in ({"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}, {"x": 1}):
@@ -82,6 +86,12 @@ def archives():
     yield outcome(torch.load, FOLDER / "missing"), outcome(torch.load, FOLDER / "0.pt", "nowhere")
     yield outcome(torch.save, [value, lambda: 0], path)[0]
     yield pickle.loads(pickle.dumps(torch.save)) is torch.save, torch.load.__name__
+    yield "aten::save" in str(torch.jit.script(scripted).graph)
+    # Libraries wrap these functions too, and not always with `functools.wraps`.
+    save, load, calls = torch.save, torch.load, []
+    torch.save = torch.serialization.save = lambda obj, f: calls.append("save") or save(obj, f)
+    torch.load = torch.serialization.load = lambda f: calls.append("load") or load(f)
+    yield outcome(torch.save, value, path), outcome(torch.load, path), calls
 
 
 def safetensors_calls():
@@ -102,6 +112,8 @@ def safetensors_calls():
             yield outcome(lambda index=index: described({"": part[index]}))
         yield outcome(file.get_tensor, "missing")
     yield outcome(file.get_tensor, "a")
+    with safe_open(OTHER / "a.safetensors", "pt", DEVICE, backend="pread") as file:
+        yield outcome(lambda: file.get_slice("b")[5:99])
     with safe_open(OTHER / "a.safetensors", "numpy") as file:
         yield file.get_tensor("a").tolist()
     (FOLDER / "bad").write_bytes(b"nonsense" * 9)

@@ -67,8 +67,10 @@ def _serve(
     from ._slices import Handle
 
     served = served_device("cpu" if device is None else device)
-    # To safetensors, "cuda" may mean the first GPU and not the current one.
-    is_vague = served.type == "cuda" and served.index is None
-    if is_vague and torch.cuda.is_initialized() and torch.cuda.current_device() != 0:
-        raise PassBy("the device is 'cuda' without a number, and the current GPU is not the first")
+    if backend not in (None, "mmap"):
+        # Its slices follow other rules than PyTorch's, and refuse an end beyond the tensor's.
+        raise PassBy(f"it has the backend {backend}")
+    if served.type == "cuda" and served.index is None:
+        # To safetensors, "cuda" is the first GPU, and not the current one.
+        served = torch.device("cuda", 0)
     return Handle(original, filename, served)

@@ -15,7 +15,7 @@ import torch
 from .. import _native
 from ..torch._format import FormatError
 from ..torch._load import view_of
-from ..torch._memory import converts_alike
+from ..torch._memory import converts_alike, synchronize_streams
 from ..torch._reader import Reader, Stored
 from ..torch._safe_open import safe_open
 from ._calls import PassBy, count, served_path
@@ -119,6 +119,8 @@ class Slice:
         with contextlib.nullcontext() if is_direct else _conversions, Reader() as reader:
             for view, target in zip(views, targets, strict=True):
                 reader.read(replace(self.stored, layout=view), target)
+        # The copy that this replaces blocks, so the program may use the values on any stream.
+        synchronize_streams([values])
         count(call, sum(view.nbytes for view in views))
         return values
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from .. import _native
 from . import _calls
 from ._calls import PassBy, count, install_hook, served_device, served_path
 
 
 def install() -> None:
     install_hook("torch.save", torch.serialization.save, _save)
+    # TorchScript knows `torch.save` by its identity, and would try to compile the hook.
+    torch.jit._builtins._register_builtin(torch.serialization.save, "aten::save")
     install_hook("torch.load", torch.serialization.load, _load)
 
 
@@ -31,7 +32,7 @@ def _save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> None:
-    from ..torch._archive_load import is_skipping_data
+    from ..torch._archive_load import is_replaced, is_skipping_data
     from ..torch._archive_save import Pickled, save_in_place
     from ..torch._frame import UnknownFrameError
 
@@ -40,22 +41,27 @@ def _save(
         raise PassBy("it has a pickle_module")
     if not _use_new_zipfile_serialization or _disable_byteorder_record or is_skipping_data():
         raise PassBy("it asks for another format")
+    if reason := is_replaced(original):
+        raise PassBy(reason)
+    if not path.rpartition("/")[2].rsplit(".", 1)[0]:
+        raise PassBy("PyTorch may refuse the file's name")
     if _calls.tensors != "all" and not torch.cuda.is_initialized():
         raise PassBy("the tensors are on the device cpu")
-    pickled = Pickled(obj, pickle_protocol)
+    pickled = Pickled(original, obj, pickle_protocol)
     try:
         _require_served({storage.device for storage in pickled.storages})
         _require_plain_file(path)
         save_in_place(pickled, path)
     except (PassBy, UnknownFrameError) as refusal:
         reason = str(refusal)
-    except (OSError, _native.Error) as error:
-        # PyTorch may yet succeed, and else raises the exception that the program expects.
+    except Exception as error:
+        # The older file may be gone by now. PyTorch may yet succeed, whatever has failed here, and
+        # else raises the exception that the program expects.
         reason = f"gpudio could not write: {getattr(error, 'strerror', None) or error}"
     else:
         return count("torch.save", sum(storage.nbytes() for storage in pickled.storages))
     count("torch.save", passed_by=reason)
-    pickled.save_by_pytorch(original, f)
+    pickled.save_by_pytorch(f)
 
 
 def _load(
@@ -67,7 +73,7 @@ def _load(
         raise PassBy("the file is no regular file")
     if isinstance(map_location, str | torch.device):
         served_device(map_location)
-    load = Load(takes_cpu=_calls.tensors == "all")
+    load = Load(original, takes_cpu=_calls.tensors == "all")
     result = load.run(f, map_location, *args, **kwargs)
     if load.served_bytes:
         count("torch.load", load.served_bytes)
@@ -98,5 +104,7 @@ def _require_plain_file(path: str) -> None:
         if not stat.S_ISREG(status.st_mode):
             raise PassBy("the file is no regular file")
         # Tensors that are mapped from the file would read as zeros once it has been emptied.
-        if b" %d " % status.st_ino in Path("/proc/self/maps").read_bytes():
+        # On an overlay, the list of mappings may show another inode than `stat` does.
+        maps, name = Path("/proc/self/maps").read_bytes(), os.fsencode(os.path.realpath(path))
+        if b" %d " % status.st_ino in maps or b" %s\n" % name in maps:
             raise PassBy("the program has mapped the file")

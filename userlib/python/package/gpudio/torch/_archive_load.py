@@ -58,17 +58,17 @@ def load_archive(
     """
     path = local_path(filename)
     with progress_bar(progress, "read", Path(path), os.path.getsize(path)):
-        return Load(takes_cpu=True).run(path, map_location, **options)
+        return Load(unhooked(serialization.load), takes_cpu=True).run(path, map_location, **options)
 
 
 class Load:
-    """One call of `torch.load`. Afterwards it tells what gpudio has read, and what it has not."""
+    """One call of PyTorch's `load`. Afterwards it tells what gpudio has read, and what not."""
 
-    def __init__(self, *, takes_cpu: bool) -> None:
+    def __init__(self, load: Callable[..., Any], *, takes_cpu: bool) -> None:
         self.served_bytes = 0
         self.reasons: set[str] = set()
         """Why PyTorch has read some storages, or all."""
-        self._takes_cpu = takes_cpu
+        self._original, self._takes_cpu = load, takes_cpu
         self._unread: list[tuple[int, int, torch.UntypedStorage]] = []
         self._devices: dict[str, torch.device] = {}
         self._file: _native.File | None = None
@@ -76,8 +76,8 @@ class Load:
 
     def run(self, f: StrPath, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of `torch.load`, and returns its result."""
-        load = unhooked(serialization.load)
-        if reason := unknown_release("torch") or _is_replaced(load, serialization._load):
+        load = self._original
+        if reason := unknown_release("torch") or is_replaced(load, serialization._load):
             self.reasons.add(reason)
             return load(f, *args, **kwargs)
         self._path = Path(os.fsdecode(f))
@@ -214,10 +214,11 @@ def is_skipping_data() -> bool:
     return is_fake or serialization._serialization_tls.skip_data
 
 
-def _is_replaced(*functions: object) -> str | None:
+def is_replaced(*functions: object) -> str | None:
+    """Returns a sentence that says so if one of the functions is not PyTorch's own."""
     if all(getattr(one, "__globals__", None) is vars(serialization) for one in functions):
         return None
-    return "another library has replaced a part of torch.load"
+    return "another library has replaced a part of torch.serialization"
 
 
 def _rebound(function: Any, **names: object) -> Callable[..., Any]:

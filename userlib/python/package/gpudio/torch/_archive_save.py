@@ -49,7 +49,7 @@ def save_archive(
         OSError: the file could not be written.
     """
     path = Path(local_path(filename))
-    pickled = Pickled(obj, pickle_protocol)
+    pickled = Pickled(unhooked(torch.serialization.save), obj, pickle_protocol)
     frame = pickled.frame()
     with progress_bar(progress, "write", path, frame.size), AtomicFile(path) as output:
         _write(output, frame, pickled)
@@ -67,20 +67,20 @@ def save_in_place(pickled: "Pickled", path: str) -> None:
 
 
 class Pickled:
-    """An object that `torch.save` has pickled, with the storages that it refers to.
+    """An object that PyTorch's `save` has pickled, with the storages that it refers to.
 
     Pickling runs the object's own code, so it happens once, whoever then writes the file.
     """
 
-    def __init__(self, obj: object, protocol: int) -> None:
-        self._protocol = protocol
+    def __init__(self, save: Callable[..., None], obj: object, protocol: int) -> None:
+        self._save, self._protocol = save, protocol
         self._data = io.BytesIO()
         self._references: list[object] = []
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._sink = Sink()
         with contextlib.ExitStack() as stack:
             job = partial(self._record, obj, stack)
-            unhooked(torch.save)(job, self._sink, _DELEGATING_MODULE, protocol)
+            save(job, self._sink, _DELEGATING_MODULE, protocol)
 
     @property
     def storages(self) -> list[torch.UntypedStorage]:
@@ -91,9 +91,9 @@ class Pickled:
         """Returns the rest of the archive. Call it once."""
         return Frame(self._sink, [storage.nbytes() for storage in self.storages])
 
-    def save_by_pytorch(self, save: Callable[..., None], path: StrPath) -> None:
-        """Has `save`, which is PyTorch's, write the whole archive."""
-        save(self._replay, path, _DELEGATING_MODULE, self._protocol)
+    def save_by_pytorch(self, path: StrPath) -> None:
+        """Has PyTorch write the whole archive."""
+        self._save(self._replay, path, _DELEGATING_MODULE, self._protocol)
 
     def _record(
         self, obj: object, stack: contextlib.ExitStack, file: IO[bytes], identify: _Identify

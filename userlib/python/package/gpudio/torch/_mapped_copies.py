@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._format import FormatError
-from ._memory import converts_alike
+from ._memory import converts_alike, synchronize_streams
 from ._reader import Reader, Stored
 from ._safe_open import safe_open
 
@@ -87,6 +87,8 @@ class MappedCopies(TorchFunctionMode):
         torch.autograd.graph.increment_version(target)
         with Reader() as reader:
             reader.read(replace(stored, layout=layout), target)
+        # The copy that this replaces blocks, so the program may use the values on any stream.
+        synchronize_streams([target])
         return True
 
 
