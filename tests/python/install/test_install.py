@@ -75,7 +75,8 @@ def test_an_install_works(request, tmp_path, source):
     run(gpudio, "run", "--report-json", "report", "--", python, "-c", CLIENT, "data")
     report = json.loads((tmp_path / "report").read_text())
     assert report["total"]["read"]["routes"]["host"]["bytes"] == 5000
-    is_on = "import sys; assert sys.modules['gpudio._switch._calls'].tensors == 'gpu'"
+    (tmp_path / "torch.py").touch()  # The switch starts when a library is imported.
+    is_on = "import sys, torch; assert sys.modules['gpudio._switch._calls'].tensors == 'gpu'"
     run(gpudio, "run", "--accelerate", "--", python, "-c", is_on)
     assert list(tmp_path.glob("venv/lib/*/site-packages/gpudio/_switch/startup/sitecustomize.py"))
     env["LD_LIBRARY_PATH"] = str(ROOT / "build/standin")  # The copy passes through a GPU.

@@ -117,5 +117,5 @@ def _frame_of_tensor(dtype: torch.dtype, shape: torch.Size, _has_crcs: bool) -> 
     blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
     sink = Sink()
     with torch.serialization.skip_data():
-        unhooked(torch.save)(blank, sink)
+        unhooked(torch.serialization.save)(blank, sink)
     return Frame(sink, [size])
