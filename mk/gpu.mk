@@ -47,11 +47,12 @@ bench: $(if $(PREBUILT),,bench-binaries)
 	python3 tests/bench/bench.py $(BENCH) --json build/bench/results.json
 	python3 tests/bench/publish.py build/bench/results.json
 	$(if $(PREBUILT),$(PREBUILT_BENCH_MODEL),$(MAKE) bench-model)
-	$(MAKE) $(if $(PREBUILT),-o python) bench-training bench-waits
+	$(MAKE) $(if $(PREBUILT),-o python) bench-training bench-waits BENCH_WAITS='$(BENCH_WAITS) --json build/bench/waits.json'
+	python3 tests/bench/publish_waits.py build/bench/waits.json
 
 test-bench: bench-binaries standin
 	$(TOOLS)/pytest -q -p no:cacheprovider tests/bench
 
 lint-bench:
 	$(TOOLS)/mypy --strict --cache-dir build/mypy-bench tests/bench/bench.py tests/bench/publish.py \
-		tests/bench/network.py tests/slowfs/slowfs.py
+		tests/bench/publish_waits.py tests/bench/network.py tests/slowfs/slowfs.py

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from contenders import Process
 from machine import BUILD, CHECKOUT
+from publish_waits import STALLS, TITLES
 from wording import figure
 from workers import Worker, WorkerError
 from workloads import KIB, MIB, Job
@@ -89,3 +90,23 @@ def test_from_samples_to_the_docs(tmp_path):
     assert pinned.endswith(" MiB |")
     assert not re.search("goal|target|missed", page)
     assert read["title"] in ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()
+
+
+def test_from_waits_to_the_docs(tmp_path):
+    def runs(*seconds, size=0):
+        return {"seconds": seconds, "gpu_bytes": 0, "size": size}
+
+    # The stock side moves a quarter of the model.
+    sides = {"stock": runs(1, size=2e9), "gpudio": runs(9, 0.5, 0.1, size=8e9)}
+    rows = dict.fromkeys(TITLES, sides) | {"async_save": dict.fromkeys(STALLS, runs(0.25))}
+    results = tmp_path / "waits.json"
+    results.write_text(json.dumps({"bytes": 8e9, "rows": rows, "failures": {}}))
+    shutil.copy(CHECKOUT / "docs/performance.md", tmp_path)
+    assert tool("publish_waits.py", results, f"--docs={tmp_path}").returncode == 0
+    page = (tmp_path / "performance.md").read_text()
+    assert "| save_pretrained | 2.00 (once) | 16.0 (3 runs) | 8.00× | 0 MiB |" in page
+    assert "| gpudio, later saves | 250 (once) |" in page
+    assert "0.50 s (8.0×)" in ElementTree.parse(tmp_path / "waits.svg").getroot().itertext()
+
+    results.write_text(json.dumps({"bytes": 8e9, "rows": rows, "failures": {"torch.save": ""}}))
+    assert "lacks some rows" in tool("publish_waits.py", results, f"--docs={tmp_path}").stderr
