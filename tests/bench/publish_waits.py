@@ -71,7 +71,7 @@ def draw(report: Json) -> str:
     size, rows = report["bytes"], report["rows"]
     pairs = [(title, rows[name]["stock"], rows[name]["gpudio"]) for name, title in TITLES.items()]
     stalls = rows["async_save"]
-    pairs.append(("async_save's stall, from the second on", stalls["stock"], stalls["later"]))
+    pairs.append(("the first async_save's stall", stalls["stock"], stalls["first"]))
     waits = [Wait(title, seconds(stock, size), seconds(ours, size)) for title, stock, ours in pairs]
     scale = (WIDTH - LEFT - RIGHT) / max(max(wait.stock, wait.ours) for wait in waits)
     (_, blue), (_, grey), _ = SERIES

@@ -8,7 +8,6 @@ import time
 from client import KIB, MIB, Session, cold_file
 
 FILE_SIZE = 64 * MIB
-TARGET = 1.15
 
 
 def seconds(read, size):
@@ -27,9 +26,7 @@ with Session() as session:
         lambda size, offset: os.preadv(file.fd, [host[:size]], offset),
         lambda size, offset: file.read(buffer, size, offset),
     ]
-    print(
-        f"Emulated GPU and drive. Medians of 21 turns; the target is a ratio of {TARGET} or less."
-    )
+    print("Emulated GPU and drive. Medians of 21 turns.")
     print(f"{'size':>9} {'pread':>10} {'direct':>10} {'ratio':>6}  quartiles")
     for size in 4 * KIB, 64 * KIB, MIB, 16 * MIB:
         turns = [[seconds(way, size) for way in ways] for _ in range(22)][1:]
