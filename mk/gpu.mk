@@ -13,9 +13,9 @@ LINTS += lint-bench
 PREBUILT ?= $(if $(shell command -v $(CARGO)),,1)
 BENCH ?= all --seconds 420
 BENCH_CFLAGS := -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -pthread
-BENCH_WORKER := $(addprefix tests/bench/worker/,main.c libraries.c data.c sample.c trainer.c)
+BENCH_WORKER := $(addprefix tests/bench/worker/,main.c libraries.c data.c apis.c sample.c trainer.c)
 
-build/bench/bench-worker: $(BENCH_WORKER) tests/bench/worker/worker.h userlib/cufile/include/cufile.h
+build/bench/bench-worker: $(BENCH_WORKER) $(wildcard tests/bench/worker/*.h) userlib/cufile/include/cufile.h
 	@mkdir -p $(@D)
 	$(CC) $(BENCH_CFLAGS) -Iuserlib/cufile/include $(BENCH_WORKER) -o $@ -ldl
 

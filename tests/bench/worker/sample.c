@@ -2,62 +2,21 @@
  * Times one sample. The GPU buffer is cut into slots of one request each, and every thread cycles
  * through slots of its own. Each slot remembers the file offset that it last got, for the check.
  */
-#include "worker.h"
+#include "lane.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 #define MAX_CALLS ((size_t)1 << 18) /* of one thread in one sample */
-#define POISON 0xa5
 
-struct lane;
-
-/* A way to move data. `move` carries job->batch slots, from `slot` on. */
-struct api {
-	const char *name;
-	bool uses_cufile;
-	void (*move)(struct lane *, size_t slot);
-};
-
-struct sample {
-	const struct job *job;
-	const struct api *api;
-	int *fds;
-	CUfileHandle_t *handles;
-	off_t *offsets;
-	size_t slots_per_lane, file_slots;
-	pthread_barrier_t ready;
-};
-
-struct lane {
-	struct sample *sample;
-	pthread_t thread;
-	size_t index, calls;
-	uint64_t random;
-	double start, end;
-	float *latencies;
-	char *host;
-	off_t host_offset;
-	void *stream;
-	CUfileBatchHandle_t batch;
-	CUfileIOParams_t *entries;
-	CUfileIOEvents_t *events;
-} __attribute__((aligned(128)));
-
-static struct {
-	char *base;
-	size_t length;
-	bool registered;
-} buffer;
+struct buffer buffer;
 
 static double seconds_on(clockid_t clock)
 {
@@ -74,112 +33,6 @@ double now(void)
 static double cpu_seconds(void)
 {
 	return seconds_on(CLOCK_PROCESS_CPUTIME_ID);
-}
-
-static void check_count(ssize_t count, size_t wanted)
-{
-	if (count != (ssize_t)wanted)
-		fail("a request for %zu bytes gave %zd%s%s", wanted, count, count == -1 ? ": " : "",
-		     count == -1 ? strerror(errno) : "");
-}
-
-static CUfileHandle_t next_handle(const struct lane *lane)
-{
-	return lane->sample->handles[lane->calls % lane->sample->job->handles];
-}
-
-static void move_blocking(struct lane *lane, size_t slot)
-{
-	const struct job *job = lane->sample->job;
-	off_t offset = lane->sample->offsets[slot], position = slot * job->size;
-	CUfileHandle_t file = next_handle(lane);
-
-	check_count(job->write ? cufile.cuFileWrite(file, buffer.base, job->size, offset, position) :
-				 cufile.cuFileRead(file, buffer.base, job->size, offset, position),
-		    job->size);
-}
-
-/* A blocking read into host memory. The lane's one buffer takes every slot's data. */
-static void move_host(struct lane *lane, size_t slot)
-{
-	size_t size = lane->sample->job->size;
-
-	lane->host_offset = lane->sample->offsets[slot];
-	check_count(cufile.cuFileRead(next_handle(lane), lane->host, size, lane->host_offset, 0), size);
-}
-
-static void move_batch(struct lane *lane, size_t slot)
-{
-	const struct job *job = lane->sample->job;
-
-	for (size_t i = 0; i < job->batch; i++) {
-		CUfileIOParams_t *entry = &lane->entries[i];
-		entry->mode = CUFILE_BATCH;
-		entry->opcode = CUFILE_READ;
-		entry->fh = next_handle(lane);
-		entry->cookie = entry;
-		entry->u.batch.devPtr_base = buffer.base;
-		entry->u.batch.devPtr_offset = (slot + i) * job->size;
-		entry->u.batch.file_offset = lane->sample->offsets[slot + i];
-		entry->u.batch.size = job->size;
-	}
-	CUFILE(cuFileBatchIOSubmit, lane->batch, job->batch, lane->entries, 0);
-	for (unsigned left = job->batch, count; left; left -= count) {
-		count = left;
-		CUFILE(cuFileBatchIOGetStatus, lane->batch, left, &count, lane->events, NULL);
-		if (count > left)
-			fail("%u events for %u entries", count, left);
-		for (unsigned i = 0; i < count; i++)
-			check_count(lane->events[i].ret, job->size);
-	}
-}
-
-static void move_stream(struct lane *lane, size_t slot)
-{
-	size_t size = lane->sample->job->size;
-	off_t offset = lane->sample->offsets[slot], position = slot * size;
-	ssize_t count = 0;
-
-	CUFILE(cuFileReadAsync, next_handle(lane), buffer.base, &size, &offset, &position, &count,
-	       lane->stream);
-	CUDA(cuStreamSynchronize, lane->stream);
-	check_count(count, size);
-}
-
-/* The link's ceiling: copies from pinned memory, queued back to back. */
-static void move_pinned(struct lane *lane, size_t slot)
-{
-	size_t size = lane->sample->job->size;
-
-	for (size_t done = 0; done < size; done += STAGING_BYTES)
-		CUDA(cuMemcpyHtoDAsync_v2, buffer.base + slot * size + done, staging(),
-		     MIN(STAGING_BYTES, size - done), lane->stream);
-	CUDA(cuStreamSynchronize, lane->stream);
-}
-
-/* The disk's ceiling: plain I/O on host memory. */
-static void move_posix(struct lane *lane, size_t slot)
-{
-	const struct job *job = lane->sample->job;
-	off_t offset = lane->sample->offsets[slot];
-	int fd = lane->sample->fds[0];
-
-	check_count(job->write ? pwrite(fd, lane->host, job->size, offset) :
-				 pread(fd, lane->host, job->size, offset),
-		    job->size);
-}
-
-static const struct api *find_api(const char *name)
-{
-	static const struct api apis[] = {
-		{ "blocking", true, move_blocking }, { "batch", true, move_batch },
-		{ "stream", true, move_stream },     { "pinned", false, move_pinned },
-		{ "posix", false, move_posix },      { "host", true, move_host },
-	};
-	for (size_t i = 0; i < sizeof apis / sizeof *apis; i++)
-		if (!strcmp(name, apis[i].name))
-			return &apis[i];
-	fail("unknown api %s", name);
 }
 
 static uint64_t next_random(uint64_t *state)
@@ -228,46 +81,6 @@ static void *run_lane(void *argument)
 	} while (lane->calls < MAX_CALLS &&
 		 (lane->calls < job->min_calls || lane->end - lane->start < job->millis * 1e-3));
 	return NULL;
-}
-
-static void open_lane(struct lane *lane)
-{
-	const struct job *job = lane->sample->job;
-	const struct api *api = lane->sample->api;
-
-	lane->random = (job->seed * 1000 + lane->index + 1) * 0x9e3779b97f4a7c15;
-	if (api->move == move_posix || api->move == move_host) {
-		lane->host = aligned_alloc(2 * MIB, MAX(job->size, 2 * MIB));
-		if (!lane->host)
-			fail("out of memory");
-		madvise(lane->host, MAX(job->size, 2 * MIB), MADV_HUGEPAGE);
-		if (api->move == move_host)
-			memset(lane->host, POISON, job->size);
-		else
-			fill_pattern(lane->host, job->size, 0);
-	}
-	if (api->move == move_stream || api->move == move_pinned)
-		CUDA(cuStreamCreate, &lane->stream, 1 /* non-blocking */);
-	if (api->move == move_stream)
-		CUFILE(cuFileStreamRegister, lane->stream, 15 /* fixed and page-aligned inputs */);
-	if (api->move == move_batch) {
-		lane->entries = zeroed(job->batch, sizeof *lane->entries);
-		lane->events = zeroed(job->batch, sizeof *lane->events);
-		CUFILE(cuFileBatchIOSetUp, &lane->batch, job->batch);
-	}
-}
-
-static void close_lane(struct lane *lane)
-{
-	if (lane->sample->api->move == move_batch)
-		cufile.cuFileBatchIODestroy(lane->batch);
-	if (lane->sample->api->move == move_stream)
-		CUFILE(cuFileStreamDeregister, lane->stream);
-	if (lane->stream)
-		CUDA(cuStreamDestroy_v2, lane->stream);
-	free(lane->entries);
-	free(lane->events);
-	free(lane->host);
 }
 
 static void prepare_buffer(size_t length, bool registered)
@@ -419,7 +232,7 @@ void run_sample(const struct job *job)
 	staging();
 	if (sample.api->uses_cufile)
 		open_driver();
-	if (sample.api->move != move_posix)
+	if (sample.api->uses_cufile || !sample.api->uses_host_memory)
 		prepare_buffer(window, sample.api->uses_cufile && job->registered);
 	if (sample.api->uses_cufile && job->write)
 		upload_pattern(buffer.base, window);
@@ -457,7 +270,7 @@ void run_sample(const struct job *job)
 		reply_counters(sample.handles[0]);
 		if (job->write)
 			verify_file(job, sample.offsets, slots);
-		else if (sample.api->move == move_host)
+		else if (sample.api->uses_host_memory)
 			for (size_t i = 0; i < job->threads; i++)
 				check_pattern(lanes[i].host, job->size, lanes[i].host_offset);
 		else
