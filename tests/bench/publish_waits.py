@@ -86,8 +86,10 @@ def draw(report: Json) -> str:
             parts.append(text(LEFT + value * scale + 5, y + 9.5, label, style))
             y += BAR + 2
     note = "The files are in the page cache."
+    if all(len(stock["seconds"]) == 1 for _, stock, _ in pairs):
+        note += " Each stock figure is one first run."
     if rows["torch.save"]["stock"]["size"] < size:
-        note += " The stock saves are scaled up from a part of the model."
+        note += " Stock saves are scaled up from a part of the model."
     heading = f"How long a program waits for a model of {size / 1e9:.1f} GB"
     return frame(heading, heading, note, TOP + len(waits) * (2 * BAR + 2 * GAP), parts)
 

@@ -91,6 +91,15 @@ def test_run_passes_on_status_and_signals(tmp_path):
         assert process.wait(60) == 128 + signal.SIGTERM
 
 
+def test_an_older_report_stays_until_the_program_has_run(tmp_path):
+    path = tmp_path / "report.json"
+    path.write_text("older" * 10_000)
+    done = gpudio("run", "--report-json", path, "--accelerate", "all", "true", status=127)
+    assert "--accelerate=all" in done.stderr and path.read_text() == "older" * 10_000
+    gpudio("run", "--report-json", path, "true")
+    assert json.loads(path.read_text())["processes"] == []
+
+
 def test_run_finds_our_library_beside_nvidias_under_a_path_with_a_space(data, tmp_path):
     prefix = tmp_path / "my env"
     (prefix / "lib/gpudio").mkdir(parents=True)

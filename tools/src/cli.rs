@@ -13,7 +13,8 @@ use crate::output::{self, Format, printable, shown};
 const EXAMPLES: &str = "\
 Examples:
   gpudio check                              what works on this host, and how to fix the rest
-  gpudio run --report -- python train.py    any cuFile program, and the routes that it took
+  gpudio run --accelerate -- python run.py  faster loads and saves in an unchanged PyTorch program
+  gpudio run --report -- python run.py      any cuFile program, and the routes that it took
   gpudio explain /data/model.bin            the route of one file, and why";
 
 /// The fastest route between a file and GPU memory, and the reason for it

@@ -267,7 +267,7 @@ def test_the_call_serves_earlier_imports_and_later_children(tmp_path):
         import json, subprocess, sys, torch
         from safetensors.torch import load_file, save_file
         from torch import load, save
-        import gpudio.torch
+        import gpudio
 
         gpudio.torch.accelerate()
         gpudio.torch.accelerate("all")

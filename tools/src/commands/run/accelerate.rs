@@ -100,8 +100,8 @@ pub fn render(page: &mut Page, calls: &[Calls]) {
     if calls.is_empty() {
         return page.hanging(
             "gpudio: ",
-            "--accelerate saw no load or save. Python must have the gpudio package, and must not \
-             be started with -E, -I or -S, or with another PYTHONPATH.",
+            "--accelerate saw no load or save. If the program made one, check that its Python has \
+             the gpudio package, has none of -E, -I and -S, and keeps the PYTHONPATH that it gets.",
         );
     }
     page.heading("gpudio: loads and saves");

@@ -27,7 +27,7 @@ const OWN_FAILURE: Status = Status(125);
 const CANNOT_RUN: Status = Status(126);
 const NOT_FOUND: Status = Status(127);
 
-/// Run a program on gpudio's libcufile instead of NVIDIA's
+/// Run a program on gpudio's libcufile, or speed up its PyTorch loads and saves
 ///
 /// The exit status is the program's, or 128 plus the signal that ended it. It is 125 if gpudio
 /// itself fails, 126 if the program cannot be run, and 127 if it is not found.
@@ -74,13 +74,27 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
         } else {
             CANNOT_RUN
         };
-        status.because(format!("cannot run {}: {error}", shown(&args.command[0])))
+        let program = shown(&args.command[0]);
+        if args.accelerate.is_some() && (args.command[0] == "all" || args.command[0] == "gpu") {
+            return status.because(format!(
+                "cannot run {program}: write --accelerate={program}"
+            ));
+        }
+        status.because(format!("cannot run {program}: {error}"))
     };
     if !args.report && args.report_json.is_none() {
         return Err(not_started(command.exec()));
     }
-    // A report that cannot be written should fail now, not after hours of training.
-    let create = |path| File::create(path).with_context(|| format!("cannot write {}", shown(path)));
+    // A report that cannot be written should fail now, not after hours of training. An older one
+    // stays until then, in case the program does not start.
+    let create = |path| {
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path);
+        file.with_context(|| format!("cannot write {}", shown(path)))
+    };
     let json_file = args
         .report_json
         .as_ref()
@@ -115,6 +129,9 @@ pub fn run(args: &Args, format: Format) -> Result<Status> {
             output::eprint(&format.render(&summary)?);
         }
         if let Some(mut file) = json_file {
+            if file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
             file.write_all(Format::Json.render(&summary)?.as_bytes())?;
             gpudio_host::replace::flush(&file)?;
         }
@@ -182,7 +199,8 @@ impl Report for Summary {
         if self.processes.is_empty() {
             return page.hanging(
                 "gpudio: ",
-                "no I/O went through cuFile. `gpudio check` lists the clients that skip it here.",
+                "no I/O went through cuFile. For PyTorch's loads and saves, add --accelerate. \
+                 `gpudio check` lists other clients that skip cuFile here.",
             );
         }
         page.heading(format_args!(

@@ -17,9 +17,19 @@ A request passes through the private modules in this order:
 `_switch` and `_vllm` hook other libraries, in the releases that `_versions` lists.
 """
 
+import importlib
+from types import ModuleType
+
 from ._buffer import Registration
 from ._file import File, stats
 from ._many_files import file_sizes, read_files
 from ._native import Error, __version__
 
 __all__ = ["Error", "File", "Registration", "__version__", "file_sizes", "read_files", "stats"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `gpudio.torch` at its first use, since the rest works without PyTorch."""
+    if name == "torch":
+        return importlib.import_module("gpudio.torch")
+    raise AttributeError(f"module 'gpudio' has no attribute {name!r}")

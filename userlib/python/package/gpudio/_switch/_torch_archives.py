@@ -70,7 +70,7 @@ def _load(
     from ..torch._archive_load import Load
 
     if not os.path.isfile(_path_of(f)):
-        raise PassBy("the file is no regular file")
+        raise PassBy("the file is missing, or is no regular file")
     if isinstance(map_location, str | torch.device):
         served_device(map_location)
     load = Load(original, takes_cpu=_calls.tensors == "all")

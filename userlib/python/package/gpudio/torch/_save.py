@@ -197,5 +197,5 @@ def check_tensors(tensors: _Tensors, metadata: Mapping[str, str] | None) -> None
         if later[0] == device and later[1] < start + size:
             raise RuntimeError(
                 f"{name!r} and {later[3]!r} share memory, and would load as separate tensors: "
-                "leave one out, or save its .clone()"
+                "use save_model, leave one out, or save its .clone()"
             )
