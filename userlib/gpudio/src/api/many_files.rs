@@ -115,7 +115,7 @@ impl Engine {
         ForEach::new(count, self.tuning(), reporting(read, report)).spawn();
     }
 
-    /// Calls `work` for runs of the indices below `count`, here and on workers. Returns the results in order.
+    /// Calls `work` for runs of the first `count` indices, here and on workers, and joins the results.
     fn collect<T: Send + 'static>(
         &self,
         count: usize,

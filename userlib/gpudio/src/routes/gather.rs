@@ -9,8 +9,8 @@ use crate::sys::map::MAX_SPANS;
 use crate::sys::{self, ring::Ring};
 use crate::types::{FileSpan, HostSpan, Segment};
 
-/// A thread reads this many segments of a gather at first, and then ever more. A mapping's miss blocks the thread, so
-/// data that is not cached after all should be found out early.
+/// A thread reads this many segments of a gather at first, and then ever more. A mapping's miss
+/// blocks the thread, so data that is not cached after all should be found out early.
 const FIRST_WINDOW: usize = 32;
 
 /// The memory with which one thread reads gathers.
