@@ -32,7 +32,11 @@ static struct dentry *folder;
 static DEFINE_MUTEX(control);
 
 static u64 bar_size, last_page;
-static DEFINE_RAW_SPINLOCK(count_lock);
+/*
+ * A bit serves as the lock, because lockdep takes a kprobe's breakpoint for an NMI, and would turn
+ * itself off. Only count_page() takes it, and kprobes never nest on a CPU.
+ */
+static unsigned long count_lock;
 static struct {
 	phys_addr_t address;
 	unsigned long start, size;
@@ -54,7 +58,9 @@ static int count_page(struct kprobe *probe, struct pt_regs *regs)
 
 	if (offset >= count.size)
 		return 0;
-	raw_spin_lock_irqsave(&count_lock, flags);
+	local_irq_save(flags);
+	while (test_and_set_bit_lock(0, &count_lock))
+		cpu_relax();
 	last_page = count.address + offset;
 	count.all++;
 	if (!__test_and_set_bit(offset >> PAGE_SHIFT, count.seen))
@@ -67,7 +73,8 @@ static int count_page(struct kprobe *probe, struct pt_regs *regs)
 			break;
 		}
 	}
-	raw_spin_unlock_irqrestore(&count_lock, flags);
+	clear_bit_unlock(0, &count_lock);
+	local_irq_restore(flags);
 	return 0;
 }
 
