@@ -262,6 +262,29 @@ def test_pytorch_finishes_a_save_that_has_emptied_the_file_and_failed(tmp_path):
     assert report.reasons("torch.save") == {"gpudio could not write: out of memory"}
 
 
+def test_a_signal_handler_may_save_and_load_during_a_save(tmp_path):
+    program = f"""if 1:
+        import signal, sys, torch, gpudio.torch._frame as frame
+
+        def handler(*_):
+            torch.save(torch.full([1000], 7), sys.argv[2])
+            assert torch.load(sys.argv[2]).sum() == 7000
+
+        def seek(*arguments, original=frame.Sink.seek):
+            if torch.serialization._serialization_tls.skip_data:
+                frame.Sink.seek = original
+                signal.raise_signal(signal.SIGTERM)
+            return original(*arguments)
+
+        signal.signal(signal.SIGTERM, handler)
+        frame.Sink.seek = seek
+        exec({SAVE_AND_LOAD!r})
+    """
+    files = tmp_path / "file", tmp_path / "by the handler"
+    report = Report(tmp_path, ["--accelerate=all"], "-c", program, *files)
+    assert torch.load(files[1]).sum() == 7000 and report.served("torch.save") == 4000
+
+
 def test_the_call_serves_earlier_imports_and_later_children(tmp_path):
     program = f"""if 1:
         import json, subprocess, sys, torch

@@ -35,7 +35,13 @@ def _save(
     from ..torch._archive_load import is_replaced, is_skipping_data
     from ..torch._archive_save import Pickled, save_in_place
     from ..torch._frame import UnknownFrameError
+    from ..torch._skip_data import is_interrupting, with_data
 
+    if is_interrupting():
+        count("torch.save", passed_by="it interrupts another save")
+        with with_data():
+            formats = _use_new_zipfile_serialization, _disable_byteorder_record
+            return original(obj, f, pickle_module, pickle_protocol, *formats)
     path = _path_of(f)
     if pickle_module is not pickle:
         raise PassBy("it has a pickle_module")
@@ -68,7 +74,12 @@ def _load(
     original: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     from ..torch._archive_load import Load
+    from ..torch._skip_data import is_interrupting, with_data
 
+    if is_interrupting():
+        count("torch.load", passed_by="it interrupts a save")
+        with with_data():
+            return original(f, map_location, *args, **kwargs)
     if not os.path.isfile(_path_of(f)):
         raise PassBy("the file is missing, or is no regular file")
     if isinstance(map_location, str | torch.device):

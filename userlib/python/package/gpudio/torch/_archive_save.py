@@ -18,6 +18,7 @@ from ._frame import Frame, Sink
 from ._memory import storage_bytes
 from ._output import InPlaceFile, Output
 from ._progress import progress_bar
+from ._skip_data import skip_data
 from ._supported import unhooked
 from ._writer import Trailer, Writer
 
@@ -105,7 +106,7 @@ class Pickled:
             self._storages[key] = getattr(reference, "_untyped_storage", reference)
         file.write(self._data.getbuffer())
         # `skip_data` starts only now, because it also changes how some objects are pickled.
-        stack.enter_context(torch.serialization.skip_data())
+        stack.enter_context(skip_data())
 
     def _replay(self, file: IO[bytes], identify: _Identify) -> None:
         for reference in self._references:

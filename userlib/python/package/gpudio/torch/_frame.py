@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ._skip_data import skip_data
 from ._supported import unhooked
 
 _DESCRIPTOR = b"PK\x07\x08"
@@ -116,6 +117,6 @@ def _frame_of_tensor(dtype: torch.dtype, shape: torch.Size, _has_crcs: bool) -> 
     storage = torch.UntypedStorage(size, device="cpu")
     blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
     sink = Sink()
-    with torch.serialization.skip_data():
+    with skip_data():
         unhooked(torch.serialization.save)(blank, sink)
     return Frame(sink, [size])
