@@ -16,7 +16,6 @@ from workloads import GROUPS, MIB, ROWS
 # One row of a table: the text of each cell, by the heading of its column.
 Cells = dict[str, str]
 
-FIGURES = re.compile(r"(<!-- figures: .*? -->\n).*(<!-- end of figures -->)", re.DOTALL)
 KEY = """![Throughput of gpudio and NVIDIA's cuFile](performance.svg)
 
 Each figure is a median, ± half the range of its samples; "(once)" marks a single sample. A ratio is
@@ -158,6 +157,15 @@ def figures(report: Json) -> str:
     return "\n".join(sections)
 
 
+def rewrite(page: Path, name: str, words: str) -> None:
+    """Replaces what stands between the two comments that mark a part of a page."""
+    marked = re.compile(rf"(<!-- {name}: .*? -->\n).*(<!-- end of {name} -->)", re.DOTALL)
+    text, found = marked.subn(lambda old: old[1] + words + old[2], page.read_text())
+    if not found:
+        raise ValueError(f"{page} has lost the comments that mark its {name}")
+    page.write_text(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="JSON files, oldest first")
@@ -165,10 +173,7 @@ def main() -> None:
     options = parser.parse_args()
     report = merge(options.results)
     page, drawing = options.docs / "performance.md", chart.draw(report)
-    text, found = FIGURES.subn(lambda old: old[1] + figures(report) + old[2], page.read_text())
-    if not found:
-        raise ValueError(f"{page} has lost the comments that mark its figures")
-    page.write_text(text)
+    rewrite(page, "figures", figures(report))
     page.with_suffix(".svg").write_text(drawing)
     print(f"wrote {page} and {page.with_suffix('.svg')}")
 

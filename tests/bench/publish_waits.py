@@ -3,7 +3,6 @@
 
 import argparse
 import json
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,10 @@ from statistics import median
 
 from chart import BAR, GAP, LEFT, RIGHT, SERIES, TOP, WIDTH, bar, frame, legend, text
 from machine import CHECKOUT
+from publish import rewrite
 from results import Json
 from wording import figure
 
-WAITS = re.compile(r"(<!-- waits: .*? -->\n).*(<!-- end of waits -->)", re.DOTALL)
 TITLES = {
     "from_pretrained": "from_pretrained",
     "torch.load": "torch.load, with mmap",
@@ -102,10 +101,7 @@ def main() -> None:
     report, page = json.loads(options.results.read_text()), options.docs / "performance.md"
     if report["failures"] or report["rows"].keys() != {*TITLES, "async_save"}:
         raise ValueError(f"{options.results} lacks some rows: run all of waits.py")
-    words, found = WAITS.subn(lambda old: old[1] + tables(report) + old[2], page.read_text())
-    if not found:
-        raise ValueError(f"{page} has lost the comments that mark its waits")
-    page.write_text(words)
+    rewrite(page, "waits", tables(report))
     (options.docs / "waits.svg").write_text(draw(report))
     print(f"wrote {page} and {options.docs / 'waits.svg'}")
 

@@ -85,6 +85,11 @@ def served_path(path: object) -> str:
     raise PassBy("the file is not given by its path")
 
 
+def write_failure(error: Exception) -> str:
+    """Returns the reason to count for a save that gpudio has tried in vain."""
+    return f"gpudio could not write: {getattr(error, 'strerror', None) or error}"
+
+
 class _Counts:
     """This process's counts, by call and reason.
 

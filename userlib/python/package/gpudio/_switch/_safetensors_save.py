@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from ._calls import PassBy, count, install_hook, served_device, served_path
+from ._calls import PassBy, count, install_hook, served_device, served_path, write_failure
 
 _CALL = "safetensors.save_file"
 
@@ -42,6 +42,5 @@ def _save_file(
         write_files([(Path(path), tensors)], metadata, False, private)
     except (OSError, ValueError, _native.Error) as error:
         # safetensors may yet succeed, and else raises the exception that the program expects.
-        reason = getattr(error, "strerror", None) or error
-        raise PassBy(f"gpudio could not write: {reason}") from None
+        raise PassBy(write_failure(error)) from None
     count(_CALL, sum(tensor.nbytes for tensor in tensors.values()))

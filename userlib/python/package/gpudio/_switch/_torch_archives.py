@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import _calls
-from ._calls import PassBy, count, install_hook, served_device, served_path
+from ._calls import PassBy, count, install_hook, served_device, served_path, write_failure
 
 
 def install() -> None:
@@ -63,7 +63,7 @@ def _save(
     except Exception as error:
         # The older file may be gone by now. PyTorch may yet succeed, whatever has failed here, and
         # else raises the exception that the program expects.
-        reason = f"gpudio could not write: {getattr(error, 'strerror', None) or error}"
+        reason = write_failure(error)
     else:
         return count("torch.save", sum(storage.nbytes() for storage in pickled.storages))
     count("torch.save", passed_by=reason)
