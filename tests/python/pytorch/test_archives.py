@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import pickle
+import signal
 import struct
 import threading
 import weakref
@@ -219,6 +220,37 @@ def save_checkpoints(folder, device):
 
 
 def test_checkpoints_have_true_crcs(tmp_path, device):
+    save_checkpoints(tmp_path, device)
+
+
+def test_a_signal_handler_saves_its_data_during_any_save(tmp_path, monkeypatch):
+    saved, seek = [], _frame.Sink.seek
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.append(stock_bytes(torch.ones(9))))
+    monkeypatch.setattr(
+        _frame.Sink, "seek", lambda *a: signal.raise_signal(signal.SIGUSR1) or seek(*a)
+    )
+    _frame._frame_of_tensor.cache_clear()
+    try:
+        save_archive(torch.ones(5), tmp_path / "file")
+        during_archive = len(saved)
+        save_checkpoints(tmp_path, "cpu")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert 0 < during_archive < len(saved)
+    assert all(torch.load(io.BytesIO(data)).sum() == 9 for data in saved)
+
+
+@pytest.mark.parametrize("change", ["wrapped", "another frame"])
+def test_pytorch_writes_what_gpudio_cannot_frame(tmp_path, device, monkeypatch, change):
+    if change == "wrapped":
+        save = torch.serialization._save
+        monkeypatch.setattr(torch.serialization, "_save", lambda *arguments: save(*arguments))
+    else:
+        monkeypatch.setattr(_frame, "_DESCRIPTOR", b"none")
+        monkeypatch.setattr(_frame, "_frame_of_tensor", _frame._frame_of_tensor.__wrapped__)
+    with Moved("write") as written:
+        save_archive(value := [random(1000, device=device)], tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == stock_bytes(value) and not written.on(device)
     save_checkpoints(tmp_path, device)
 
 

@@ -271,9 +271,8 @@ def test_a_signal_handler_may_save_and_load_during_a_save(tmp_path):
             assert torch.load(sys.argv[2]).sum() == 7000
 
         def seek(*arguments, original=frame.Sink.seek):
-            if torch.serialization._serialization_tls.skip_data:
-                frame.Sink.seek = original
-                signal.raise_signal(signal.SIGTERM)
+            frame.Sink.seek = original
+            signal.raise_signal(signal.SIGTERM)
             return original(*arguments)
 
         signal.signal(signal.SIGTERM, handler)
@@ -282,7 +281,7 @@ def test_a_signal_handler_may_save_and_load_during_a_save(tmp_path):
     """
     files = tmp_path / "file", tmp_path / "by the handler"
     report = Report(tmp_path, ["--accelerate=all"], "-c", program, *files)
-    assert torch.load(files[1]).sum() == 7000 and report.served("torch.save") == 4000
+    assert torch.load(files[1]).sum() == 7000 and report.served("torch.save") == 12_000
 
 
 def test_the_call_serves_earlier_imports_and_later_children(tmp_path):

@@ -32,28 +32,23 @@ def _save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> None:
-    from ..torch._archive_load import is_replaced, is_skipping_data
+    from ..torch._archive_load import is_skipping_data
     from ..torch._archive_save import Pickled, save_in_place
     from ..torch._frame import UnknownFrameError
-    from ..torch._skip_data import is_interrupting, with_data
+    from ..torch._rebinding import is_replaced
 
-    if is_interrupting():
-        count("torch.save", passed_by="it interrupts another save")
-        with with_data():
-            formats = _use_new_zipfile_serialization, _disable_byteorder_record
-            return original(obj, f, pickle_module, pickle_protocol, *formats)
     path = _path_of(f)
     if pickle_module is not pickle:
         raise PassBy("it has a pickle_module")
     if not _use_new_zipfile_serialization or _disable_byteorder_record or is_skipping_data():
         raise PassBy("it asks for another format")
-    if reason := is_replaced(original):
+    if reason := is_replaced(original, torch.serialization._save):
         raise PassBy(reason)
     if not path.rpartition("/")[2].rsplit(".", 1)[0]:
         raise PassBy("PyTorch may refuse the file's name")
     if _calls.tensors != "all" and not torch.cuda.is_initialized():
         raise PassBy("the tensors are on the device cpu")
-    pickled = Pickled(original, obj, pickle_protocol)
+    pickled = Pickled(obj, pickle_protocol)
     try:
         _require_served({storage.device for storage in pickled.storages})
         _require_plain_file(path)
@@ -67,19 +62,14 @@ def _save(
     else:
         return count("torch.save", sum(storage.nbytes() for storage in pickled.storages))
     count("torch.save", passed_by=reason)
-    pickled.save_by_pytorch(f)
+    pickled.save_by_pytorch(original, f)
 
 
 def _load(
     original: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     from ..torch._archive_load import Load
-    from ..torch._skip_data import is_interrupting, with_data
 
-    if is_interrupting():
-        count("torch.load", passed_by="it interrupts a save")
-        with with_data():
-            return original(f, map_location, *args, **kwargs)
     if not os.path.isfile(_path_of(f)):
         raise PassBy("the file is missing, or is no regular file")
     if isinstance(map_location, str | torch.device):

@@ -9,7 +9,6 @@ import os
 import pickletools
 import re
 import sys
-import types
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +24,7 @@ from ._archive import FileRange
 from ._memory import storage_bytes
 from ._progress import progress_bar
 from ._reader import Reader
+from ._rebinding import is_replaced, rebound
 from ._supported import unhooked
 
 # These are the classes and functions in a pickle that never look at the values of a tensor.
@@ -81,7 +81,7 @@ class Load:
             self.reasons.add(reason)
             return load(f, *args, **kwargs)
         self._path = Path(os.fsdecode(f))
-        load = _rebound(load, _open_zipfile_reader=self._open, _load=self._load)
+        load = rebound(load, _open_zipfile_reader=self._open, _load=self._load)
         try:
             return load(f, *args, **kwargs)
         finally:
@@ -98,7 +98,7 @@ class Load:
             return serialization._load(archive, map_location, *args, **kwargs)
         self._archive, self._mapping = archive, kwargs.pop("overall_storage", None)
         self._restore: _Restore = serialization._get_restore_location(map_location)
-        load = _rebound(serialization._load, _get_restore_location=lambda _: self._storage)
+        load = rebound(serialization._load, _get_restore_location=lambda _: self._storage)
         try:
             result = load(_Archive(archive), map_location, *args, **kwargs)
             self._read()
@@ -212,22 +212,6 @@ def is_skipping_data() -> bool:
     """Whether this thread is under `skip_data`, or makes fake tensors."""
     is_fake = torch._guards.detect_fake_mode(None) is not None
     return is_fake or serialization._serialization_tls.skip_data
-
-
-def is_replaced(*functions: object) -> str | None:
-    """Returns a sentence that says so if one of the functions is not PyTorch's own."""
-    if all(getattr(one, "__globals__", None) is vars(serialization) for one in functions):
-        return None
-    return "another library has replaced a part of torch.serialization"
-
-
-def _rebound(function: Any, **names: object) -> Callable[..., Any]:
-    """Returns a copy of a function, in which some global names have other values."""
-    copy = types.FunctionType(
-        function.__code__, function.__globals__ | names, None, function.__defaults__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _is_inert(pickled: bytes, records: int) -> bool:

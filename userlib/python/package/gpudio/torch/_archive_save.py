@@ -14,11 +14,10 @@ import torch
 from .._paths import StrPath, local_path
 from ._atomic_file import AtomicFile
 from ._filesystem import sync_folder
-from ._frame import Frame, Sink
+from ._frame import Frame, Sink, can_make_frames, save_without_data
 from ._memory import storage_bytes
 from ._output import InPlaceFile, Output
 from ._progress import progress_bar
-from ._skip_data import skip_data
 from ._supported import unhooked
 from ._writer import Trailer, Writer
 
@@ -50,10 +49,15 @@ def save_archive(
         OSError: the file could not be written.
     """
     path = Path(local_path(filename))
-    pickled = Pickled(unhooked(torch.serialization.save), obj, pickle_protocol)
-    frame = pickled.frame()
-    with progress_bar(progress, "write", path, frame.size), AtomicFile(path) as output:
-        _write(output, frame, pickled)
+    with AtomicFile(path) as output:
+        if can_make_frames():
+            pickled = Pickled(obj, pickle_protocol)
+            frame = pickled.frame()
+            with progress_bar(progress, "write", path, frame.size):
+                _write(output, frame, pickled)
+        else:
+            with open(output.file.fileno(), "wb", closefd=False) as file:
+                unhooked(torch.serialization.save)(obj, file, pickle, pickle_protocol)
         output.close(sync=sync)
         output.publish()
     if sync:
@@ -73,15 +77,13 @@ class Pickled:
     Pickling runs the object's own code, so it happens once, whoever then writes the file.
     """
 
-    def __init__(self, save: Callable[..., None], obj: object, protocol: int) -> None:
-        self._save, self._protocol = save, protocol
+    def __init__(self, obj: object, protocol: int) -> None:
+        self._protocol = protocol
         self._data = io.BytesIO()
         self._references: list[object] = []
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._sink = Sink()
-        with contextlib.ExitStack() as stack:
-            job = partial(self._record, obj, stack)
-            save(job, self._sink, _DELEGATING_MODULE, protocol)
+        save_without_data(partial(self._record, obj), self._sink, _DELEGATING_MODULE, protocol)
 
     @property
     def storages(self) -> list[torch.UntypedStorage]:
@@ -92,21 +94,17 @@ class Pickled:
         """Returns the rest of the archive. Call it once."""
         return Frame(self._sink, [storage.nbytes() for storage in self.storages])
 
-    def save_by_pytorch(self, path: StrPath) -> None:
-        """Has PyTorch write the whole archive."""
-        self._save(self._replay, path, _DELEGATING_MODULE, self._protocol)
+    def save_by_pytorch(self, save: Callable[..., None], path: StrPath) -> None:
+        """Has PyTorch's `save` write the whole archive."""
+        save(self._replay, path, _DELEGATING_MODULE, self._protocol)
 
-    def _record(
-        self, obj: object, stack: contextlib.ExitStack, file: IO[bytes], identify: _Identify
-    ) -> None:
+    def _record(self, obj: object, file: IO[bytes], identify: _Identify) -> None:
         pickler = _Recorder(self._data, self._protocol, identify)
         pickler.dump(obj)
         for key, reference in pickler.found:
             self._references.append(reference)
             self._storages[key] = getattr(reference, "_untyped_storage", reference)
         file.write(self._data.getbuffer())
-        # `skip_data` starts only now, because it also changes how some objects are pickled.
-        stack.enter_context(skip_data())
 
     def _replay(self, file: IO[bytes], identify: _Identify) -> None:
         for reference in self._references:

@@ -83,8 +83,8 @@ def _write_item(
     if item.type != WriteItemType.BYTE_IO and isinstance(data, torch.Tensor):
         tensor = data.detach()
         plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        if plain and tensor.numel() and not tensor.is_quantized:
-            frame = frame_of_tensor(tensor.dtype, tensor.shape)
+        has_range = plain and tensor.numel() and not tensor.is_quantized
+        if has_range and (frame := frame_of_tensor(tensor.dtype, tensor.shape)):
             head = frame.head
             padding = -(offset + len(head)) % _BLOCK if tensor.nbytes >= _MIN_ALIGNED_BYTES else 0
             body = offset + padding + len(head)

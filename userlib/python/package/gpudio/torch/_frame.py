@@ -1,17 +1,19 @@
 """The frame of a `torch.save` archive: all of its bytes but those of the storages.
 
-PyTorch writes the frame itself, under `skip_data`, and leaves the storages' CRCs at zero. Each CRC
-stands twice in a zip file: in a descriptor right after the data, and in the directory at the end.
+PyTorch writes the frame itself, as under `skip_data`, and leaves the storages' CRCs at zero. Each
+CRC stands twice in a zip file: in a descriptor right after the data, and in the directory.
 """
 
 import functools
+import pickle
 import struct
+import types
 from collections.abc import Sequence
 
 import torch
+from torch import serialization
 
-from ._skip_data import skip_data
-from ._supported import unhooked
+from ._rebinding import is_replaced, rebound
 
 _DESCRIPTOR = b"PK\x07\x08"
 _CRC = struct.Struct("<I")
@@ -32,7 +34,7 @@ class UnknownFrameError(RuntimeError):
 
 
 class Sink:
-    """A file object for `torch.save` under `skip_data`, which seeks over each storage's bytes.
+    """A file object for `save_without_data`, which seeks over each storage's bytes.
 
     `parts` collects what is written between the seeks, and `holes` their distances.
     """
@@ -67,7 +69,7 @@ class Frame:
         if sink.holes != list(sizes) or signature != b"PK\x06\x06":
             raise UnknownFrameError
         self.size = sum(map(len, sink.parts)) + sum(sizes)
-        self.has_crcs = torch.serialization.get_crc32_options()
+        self.has_crcs = serialization.get_crc32_options()
         self._end = bytes(last[-_END.size - length :])
         del last[-_END.size - length :]
         self.head, *self._gaps = sink.parts
@@ -105,18 +107,42 @@ def _crc_fields(directory: bytes) -> list[int]:
     return fields
 
 
-def frame_of_tensor(dtype: torch.dtype, shape: torch.Size) -> Frame:
-    """Returns the frame for one contiguous tensor that is not empty."""
-    return _frame_of_tensor(dtype, shape, torch.serialization.get_crc32_options())
+def save_without_data(
+    obj: object, sink: Sink, pickle_module: object = pickle, protocol: int = 2
+) -> None:
+    """Runs the code of `torch.save`, which skips the storages' bytes in this call alone.
+
+    `skip_data` would hold for the whole thread, so a signal handler that saved a checkpoint
+    meanwhile would write it without data.
+    """
+    skipping = types.SimpleNamespace(skip_data=True)
+    save = rebound(serialization._save, _serialization_tls=skipping)
+    with serialization._open_zipfile_writer(sink) as archive:  # type: ignore[arg-type]
+        save(obj, archive, pickle_module, protocol, False)
+
+
+def can_make_frames() -> bool:
+    """Whether `save_without_data` and `Frame` work with this PyTorch."""
+    return frame_of_tensor(torch.uint8, torch.Size([1])) is not None
+
+
+def frame_of_tensor(dtype: torch.dtype, shape: torch.Size) -> Frame | None:
+    """Returns the frame for one contiguous tensor that is not empty, if gpudio can make it."""
+    if is_replaced(serialization._save):
+        return None
+    return _frame_of_tensor(dtype, shape, serialization.get_crc32_options())
 
 
 @functools.lru_cache(maxsize=4096)
-def _frame_of_tensor(dtype: torch.dtype, shape: torch.Size, _has_crcs: bool) -> Frame:
+def _frame_of_tensor(dtype: torch.dtype, shape: torch.Size, _has_crcs: bool) -> Frame | None:
     size = shape.numel() * dtype.itemsize
     # The storage is never touched, so it takes address space but no memory.
     storage = torch.UntypedStorage(size, device="cpu")
     blank = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
     sink = Sink()
-    with skip_data():
-        unhooked(torch.serialization.save)(blank, sink)
-    return Frame(sink, [size])
+    try:
+        save_without_data(blank, sink)
+        return Frame(sink, [size])
+    except (AttributeError, TypeError, UnknownFrameError):
+        # A later PyTorch may have changed its private functions, or its archives.
+        return None
