@@ -22,6 +22,8 @@ TITLES = {
 }
 STALLS = {
     "stock": "PyTorch's writer",
+    "stock, cached, first": "the same with `cache_staged_state_dict`, the first save",
+    "stock, cached, later": "the same, later saves",
     "first": "gpudio, the first save",
     "later": "gpudio, later saves",
     "GPU snapshot": "gpudio, with a snapshot on the GPU",
@@ -39,9 +41,8 @@ class Wait:
     ours: float
 
 
-def seconds(runs: Json, size: int) -> float:
-    """The median of some runs, scaled up if they have moved only a part of the model."""
-    return float(median(runs["seconds"]) * size / (runs["size"] or size))
+def seconds(runs: Json) -> float:
+    return float(median(runs["seconds"]))
 
 
 def with_count(value: float, runs: Json) -> str:
@@ -55,14 +56,14 @@ def tables(report: Json) -> str:
     lines.append("|---|---|---|---|---|")
     for name, title in TITLES.items():
         stock, ours = sides = rows[name]["stock"], rows[name]["gpudio"]
-        speeds = [with_count(size / seconds(side, size) / 1e9, side) for side in sides]
-        ratio = figure(seconds(stock, size) / seconds(ours, size))
+        speeds = [with_count(size / seconds(side) / 1e9, side) for side in sides]
+        ratio = figure(seconds(stock) / seconds(ours))
         more = (ours["gpu_bytes"] - stock["gpu_bytes"]) / 2**20
         lines.append(f"| {title} | {' | '.join(speeds)} | {ratio}× | {more:.0f} MiB |")
     lines += ["", "| async_save | stall, ms |", "|---|---|"]
     for name, title in STALLS.items():
         runs = rows["async_save"][name]
-        lines.append(f"| {title} | {with_count(seconds(runs, size) * 1e3, runs)} |")
+        lines.append(f"| {title} | {with_count(seconds(runs) * 1e3, runs)} |")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -71,7 +72,7 @@ def draw(report: Json) -> str:
     pairs = [(title, rows[name]["stock"], rows[name]["gpudio"]) for name, title in TITLES.items()]
     stalls = rows["async_save"]
     pairs.append(("the first async_save's stall", stalls["stock"], stalls["first"]))
-    waits = [Wait(title, seconds(stock, size), seconds(ours, size)) for title, stock, ours in pairs]
+    waits = [Wait(title, seconds(stock), seconds(ours)) for title, stock, ours in pairs]
     scale = (WIDTH - LEFT - RIGHT) / max(max(wait.stock, wait.ours) for wait in waits)
     (_, blue), (_, grey), _ = SERIES
     parts = legend([("stock PyTorch", grey), ("gpudio run --accelerate", blue)], [0, 120])
@@ -85,10 +86,6 @@ def draw(report: Json) -> str:
             parts.append(text(LEFT + value * scale + 5, y + 9.5, label, style))
             y += BAR + 2
     note = "The files are in the page cache."
-    if all(len(stock["seconds"]) == 1 for _, stock, _ in pairs):
-        note += " Each stock figure is one first run."
-    if rows["torch.save"]["stock"]["size"] < size:
-        note += " Stock saves are scaled up from a part of the model."
     heading = f"How long a program waits for a model of {size / 1e9:.1f} GB"
     return frame(heading, heading, note, TOP + len(waits) * (2 * BAR + 2 * GAP), parts)
 

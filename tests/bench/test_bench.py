@@ -93,11 +93,10 @@ def test_from_samples_to_the_docs(tmp_path):
 
 
 def test_from_waits_to_the_docs(tmp_path):
-    def runs(*seconds, size=0):
-        return {"seconds": seconds, "gpu_bytes": 0, "size": size}
+    def runs(*seconds):
+        return {"seconds": seconds, "gpu_bytes": 0}
 
-    # The stock side moves a quarter of the model.
-    sides = {"stock": runs(1, size=2e9), "gpudio": runs(9, 0.5, 0.1, size=8e9)}
+    sides = {"stock": runs(4), "gpudio": runs(9, 0.5, 0.1)}
     rows = dict.fromkeys(TITLES, sides) | {"async_save": dict.fromkeys(STALLS, runs(0.25))}
     results = tmp_path / "waits.json"
     results.write_text(json.dumps({"bytes": 8e9, "rows": rows, "failures": {}}))

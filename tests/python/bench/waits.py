@@ -2,8 +2,8 @@
 """Times where an unchanged PyTorch program waits, first as it is and then with gpudio's switch on.
 
 The model is a random Llama of 7.9 GB, and its files stay in the page cache. What each side has
-loaded or saved is checked outside the timing. The stock saves are slow, so by default they write
-only a quarter of the model, and the sides are compared by the speed of their best runs.
+loaded or saved is checked outside the timing. The sides are compared by their medians, which leave
+out the libraries' own warm-up.
 
 Each result is printed and saved as soon as it is known. A row that fails does not stop the others.
 """
@@ -20,7 +20,8 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,6 @@ from gpudio.torch import load_archive, load_file, save_archive, save_file
 from gpudio.torch.checkpoint import FileSystemReader, FileSystemWriter, Stager
 
 ROWS = ["from_pretrained", "save_pretrained", "torch.load", "torch.save", "async_save"]
-MAX_RUNS = 5
 
 
 @dataclass
@@ -41,12 +41,6 @@ class Runs:
     seconds: list[float] = field(default_factory=list)
     gpu_bytes: int = 0
     """The most GPU memory that a run has taken, its result included."""
-    size: int = 0
-    """The bytes that each run has loaded or saved. The stalls leave it at 0."""
-
-    @property
-    def best_gbps(self) -> float:
-        return self.size / min(self.seconds) / 1e9
 
     @property
     def median(self) -> float:
@@ -82,8 +76,8 @@ class Bench:
         runs.gpu_bytes = max(runs.gpu_bytes, torch.cuda.max_memory_allocated() - before)
         return result
 
-    def check(self, state: dict[str, torch.Tensor], names: Iterable[str] = ()) -> None:
-        if not all(torch.equal(state[name], self.state[name]) for name in names or self.state):
+    def check(self, state: dict[str, torch.Tensor]) -> None:
+        if not all(torch.equal(state[name], tensor) for name, tensor in self.state.items()):
             raise RuntimeError("a load or a save has changed the model's values")
 
     def prepare(self, row: str) -> None:
@@ -93,20 +87,11 @@ class Bench:
         elif row == "torch.load":
             save_archive(self.state, self.disk / "model.pt", sync=False)
 
-    def part(self, share: float) -> dict[str, torch.Tensor]:
-        """Returns the first tensors, which hold at least this share of the model's bytes."""
-        tensors, size = {}, 0
-        for name, tensor in self.state.items():
-            if size < share * self.size:
-                tensors[name], size = tensor, size + tensor.nbytes
-        return tensors
-
-    def run(self, row: str, runs: Runs, share: float) -> None:
+    def run(self, row: str, runs: Runs) -> None:
         """Runs one of the first four rows once. Each load has to allocate its GPU memory."""
         gc.collect()
         torch.cuda.empty_cache()
-        device, state = self.device, self.part(share if "save" in row else 1)
-        runs.size = sum(tensor.nbytes for tensor in state.values())
+        device = self.device
         if row == "from_pretrained":
             load = type(self.model).from_pretrained
             model = self.time(runs, lambda: load(self.disk / "model", device_map=device))
@@ -116,20 +101,19 @@ class Bench:
             self.check(self.time(runs, lambda: torch.load(path, device, mmap=self.is_gpu)))
         elif row == "save_pretrained":
             with tempfile.TemporaryDirectory(dir=self.disk) as folder:
-                # `save_pretrained` empties the dictionary that it is given.
-                self.time(runs, lambda: self.model.save_pretrained(folder, state_dict=dict(state)))
-                self.check(load_file(folder, device), state)
+                self.time(runs, lambda: self.model.save_pretrained(folder))
+                self.check(load_file(folder, device))
         else:
             with tempfile.TemporaryDirectory(dir=self.tmpfs) as folder:
-                self.time(runs, lambda: torch.save(state, f"{folder}/saved"))
-                self.check(load_archive(f"{folder}/saved", device), state)
+                self.time(runs, lambda: torch.save(self.state, f"{folder}/saved"))
+                self.check(load_archive(f"{folder}/saved", device))
 
     def repeat(self, row: str, side: str) -> Runs:
-        """Runs one side of a row until its time is up."""
-        runs, end = Runs(), time.perf_counter() + self.options.seconds
-        while not runs.seconds or (len(runs.seconds) < MAX_RUNS and time.perf_counter() < end):
+        """Runs one side of a row in each round."""
+        runs = Runs()
+        for _ in range(self.options.rounds):
             before = served_bytes()
-            self.run(row, runs, self.options.stock_share if side == "stock" else 1)
+            self.run(row, runs)
             if side == "gpudio" and served_bytes() - before != self.size:
                 calls = gpudio.torch.accelerated_calls()
                 raise RuntimeError(f"it took {runs.seconds} s, and was not served: {calls}")
@@ -137,8 +121,7 @@ class Bench:
 
     def stalls(self) -> dict[str, Runs]:
         """Times the stall of each kind of `async_save`, and the copies that they are held to."""
-        names = ["stock", "blocking save", "pinned copy", "first", "later", "GPU snapshot"]
-        runs, folder = {name: Runs() for name in names}, self.tmpfs / "checkpoint"
+        runs, folder = defaultdict[str, Runs](Runs), self.tmpfs / "checkpoint"
 
         def save(name: str, call: Callable[..., Any], **options: Any) -> None:
             writer = FileSystemWriter(folder)
@@ -152,8 +135,6 @@ class Bench:
             self.check(loaded)
             shutil.rmtree(folder)
 
-        # The stall of PyTorch's writer is its staging. Its slow write is left out.
-        self.time(runs["stock"], lambda: dcp.FileSystemWriter(folder).stage(self.state))
         source = torch.empty(min(self.size, 1 << 28), dtype=torch.uint8, device=self.device)
         pinned = torch.zeros(len(source), dtype=torch.uint8, pin_memory=self.is_gpu)
         lengths = [min(len(source), self.size - at) for at in range(0, self.size, len(source))]
@@ -168,6 +149,18 @@ class Bench:
             save("GPU snapshot", dcp.async_save, async_stager=Stager(on_gpu=True))
         return runs
 
+    def stock_stalls(self) -> dict[str, Runs]:
+        """Times the staging of PyTorch's writer, which is its stall. Its slow write is left out."""
+        runs, folder = defaultdict[str, Runs](Runs), self.tmpfs / "checkpoint"
+        for _ in range(self.options.rounds):
+            self.time(runs["stock"], lambda: dcp.FileSystemWriter(folder).stage(self.state))
+        # Its cache is pinned memory, which needs a GPU.
+        if self.is_gpu:
+            writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=True)
+            for name in ["stock, cached, first"] + ["stock, cached, later"] * self.options.rounds:
+                self.time(runs[name], lambda: writer.stage(self.state))
+        return runs
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -177,10 +170,8 @@ def parse() -> argparse.Namespace:
     add("--tmpfs", default="/dev/shm", help="a folder for torch.save and the checkpoints")
     add("--layers", type=int, default=17)
     add("--hidden", type=int, default=4096, help="the model's width, a multiple of 128")
-    add("--seconds", type=float, default=2.5, help="for how long to repeat a side's load or save")
-    add("--stock-share", type=float, default=0.25, help="the part of the model that stock saves")
-    add("--rounds", type=int, default=2, help="runs of each kind of async_save")
-    add("--pause", type=float, default=2, help="seconds between the first async save and the next")
+    add("--rounds", type=int, default=3, help="runs of each load and save")
+    add("--pause", type=float, default=4, help="seconds between the first async save and the next")
     add("--only", action="append", help=f"a pattern for the rows to run, of {', '.join(ROWS)}")
     add("--json", type=Path, help="a file for every run's time")
     options = parser.parse_args()
@@ -189,8 +180,6 @@ def parse() -> argparse.Namespace:
         parser.error(
             "--only must match a row, --rounds be positive, and --hidden a multiple of 128"
         )
-    if not 0 < options.stock_share <= 1:
-        parser.error("--stock-share must be above 0, and at most 1")
     return options
 
 
@@ -205,8 +194,7 @@ class Results:
     def add(self, row: str, side: str, runs: Runs) -> None:
         self.rows.setdefault(row, {})[side] = runs
         each = ", ".join(f"{seconds * 1e3:.0f}" for seconds in runs.seconds)
-        size = f" for {runs.size / 1e9:.2f} GB" if runs.size else ""
-        print(f"{row}, {side}: {each} ms{size}", flush=True)
+        print(f"{row}, {side}: {each} ms", flush=True)
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
@@ -237,26 +225,25 @@ def measure(bench: Bench, rows: list[str], results: Results) -> None:
         with results.step(f"{row}, gpudio"):
             results.add(row, "gpudio", bench.repeat(row, "gpudio"))
     if ROWS[-1] in rows:
-        with results.step(ROWS[-1]):
-            for name, runs in bench.stalls().items():
-                results.add(ROWS[-1], name, runs)
+        for stalls in (bench.stalls, bench.stock_stalls):
+            with results.step(f"{ROWS[-1]}, {stalls.__name__}"):
+                for name, runs in stalls().items():
+                    results.add(ROWS[-1], name, runs)
 
 
 def served_bytes() -> int:
     return sum(row["bytes"] for row in gpudio.torch.accelerated_calls())
 
 
-def show(results: dict[str, dict[str, Runs]]) -> None:
+def show(results: dict[str, dict[str, Runs]], size: int) -> None:
     print("\n| work | stock, GB/s | gpudio, GB/s | ratio | more GPU memory |")
     print("|---|---|---|---|---|")
     for row, sides in results.items():
         if sides.keys() == {"stock", "gpudio"}:
             stock, ours = sides.values()
-            speeds = f"{stock.best_gbps:.2f} | {ours.best_gbps:.2f}"
+            speeds = f"{size / stock.median / 1e9:.2f} | {size / ours.median / 1e9:.2f}"
             more = (ours.gpu_bytes - stock.gpu_bytes) / 2**20
-            print(
-                f"| {row} | {speeds} | {ours.best_gbps / stock.best_gbps:.1f}× | {more:.0f} MiB |"
-            )
+            print(f"| {row} | {speeds} | {stock.median / ours.median:.1f}× | {more:.0f} MiB |")
     if ROWS[-1] in results:
         print("\n| async_save | stall, ms | each run |\n|---|---|---|")
         for name, runs in results[ROWS[-1]].items():
@@ -276,7 +263,7 @@ def main() -> None:
         print(f"{bench.size / 1e9:.2f} GB in {len(bench.state)} tensors, on {options.device}\n")
         results = Results(bench.size, options.json)
         measure(bench, options.rows, results)
-        show(results.rows)
+        show(results.rows, bench.size)
         sys.stdout.flush()
     if results.failures:
         sys.exit(f"failed: {'; '.join(results.failures)}")

@@ -156,6 +156,16 @@ def test_each_spawned_rank_reads_only_its_part(tmp_path, device):
     assert not report.reasons("transformers.from_pretrained")
 
 
+@needs("transformers")
+@needs("accelerate")
+def test_a_trainer_saves_and_resumes(tmp_path, device):
+    report = compare(tmp_path, "trainer", device)
+    size = total(load_file(tmp_path / "ours/whole/checkpoint-4"))
+    assert report.served("safetensors.save_file") == 3 * size
+    assert report.served("torch.save") >= 3 * 2 * size
+    assert report.served("torch.load") >= 2 * 2 * size
+
+
 @needs("accelerate")
 def test_accelerate(tmp_path, device):
     report = compare(tmp_path, "accelerate_calls", device)

@@ -229,6 +229,21 @@ def tensor_parallel_rank(rank):
     torch.distributed.destroy_process_group()
 
 
+def trainer():
+    import transformers
+
+    data = [{"input_ids": TOKENS[0] + n % 4, "labels": TOKENS[0]} for n in range(8)]
+    options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
+    options |= {"use_cpu": DEVICE == "cpu", "full_determinism": True, "report_to": "none"}
+    for name, start in (("whole", None), ("resumed", OTHER / "whole/checkpoint-2")):
+        model = tiny_model("llama")
+        arguments = transformers.TrainingArguments(FOLDER / name, **options)
+        transformers.Trainer(model, arguments, train_dataset=data).train(start and str(start))
+        last = FOLDER / name / "checkpoint-4"
+        yield described(model.state_dict()), files(last)
+        yield outcome(torch.load, last / "optimizer.pt")
+
+
 def accelerate_calls():
     import accelerate
 
