@@ -8,7 +8,8 @@ its reason. Nothing here imports PyTorch before the program does.
 - `_calls` decides which devices are served, wraps a function as a hook, and counts the calls.
 - Each module named in `_HOOKS` has the hooks of one library, and an `install` function. They import
   `gpudio.torch` only when they are called, because it may be what is importing their library.
-- `_slices` reads the tensors of a safetensors file for three of them.
+- `_slices` reads the tensors of a safetensors file for three of them, and `_read_groups` joins the
+  reads that a library gives to a pool of threads.
 """
 
 import importlib

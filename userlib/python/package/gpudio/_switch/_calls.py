@@ -110,15 +110,15 @@ _counts = _Counts()
 os.register_at_fork(after_in_child=_counts.reset)
 
 
-def count(call: str, size: int = 0, *, passed_by: str | None = None) -> None:
-    """Counts a call that has moved `size` bytes of tensors, or has been passed by for a reason."""
+def count(call: str, size: int = 0, *, times: int = 1, passed_by: str | None = None) -> None:
+    """Counts calls that have moved `size` bytes of tensors, or have been passed by for a reason."""
     with _counts.lock:
         if (call, passed_by) not in _counts.rows:
             name = f"gpudio-calls-{os.getpid()}-{time.time_ns()}-{len(_counts.rows)}"
             empty = {"call": call, "passed_by": passed_by, "count": 0, "bytes": 0}
             _counts.rows[call, passed_by] = name, empty
         name, row = _counts.rows[call, passed_by]
-        row["count"] += 1
+        row["count"] += times
         row["bytes"] += size
         if folder := os.environ.get("GPUDIO_REPORT_DIR"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK

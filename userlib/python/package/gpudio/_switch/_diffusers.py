@@ -88,4 +88,4 @@ class _State(dict[str, Any]):
             dtype = self._model_state[name].dtype
         elif set(self._options.get("keep_in_fp32_modules") or ()) & set(name.split(".")):
             dtype = torch.float32
-        return source.read(_CALL, [...], device, dtype)
+        return source.plan([...], device, dtype).run(_CALL)

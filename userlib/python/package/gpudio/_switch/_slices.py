@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -88,7 +88,7 @@ class Slice:
     def __getitem__(self, index: Any) -> Any:
         if self._device is not None:
             try:
-                return self.read("safetensors.safe_open", [index], self._device)
+                return self.plan([index], self._device).run("safetensors.safe_open")
             except PassBy as refusal:
                 count("safetensors.safe_open", passed_by=str(refusal))
         return self.original[index]
@@ -96,36 +96,66 @@ class Slice:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "original"), name)
 
-    def read(
+    def plan(
         self,
-        call: str,
         indexes: Sequence[Any],
         device: torch.device,
         dtype: torch.dtype | None = None,
         dim: int = 0,
-    ) -> torch.Tensor:
-        """Reads some parts, joined along `dim`, and counts them for `call`. May raise `PassBy`."""
-        layout = self.stored.layout
-        dtype = dtype or layout.dtype
-        if not converts_alike(layout.dtype, dtype):
-            raise PassBy(f"it converts {layout.dtype} to {dtype}")
-        views = [self._view(index) for index in indexes]
-        shape = list(views[0].shape)
-        if len(views) > 1:
-            shape[dim] = sum(view.size(dim) for view in views)
-        values = torch.empty(shape, dtype=dtype, device=device)
-        targets = values.split([view.size(dim) for view in views], dim) if views[1:] else [values]
-        is_direct = dtype == layout.dtype and len(views) == 1
-        with contextlib.nullcontext() if is_direct else _conversions, Reader() as reader:
-            for view, target in zip(views, targets, strict=True):
-                reader.read(replace(self.stored, layout=view), target)
-        # The copy that this replaces blocks, so the program may use the values on any stream.
-        synchronize_streams([values])
-        count(call, sum(view.nbytes for view in views))
-        return values
+    ) -> "Read":
+        """Describes a read of some parts, joined along `dim`, or raises `PassBy`."""
+        stored = self.stored.layout.dtype
+        if not converts_alike(stored, dtype or stored):
+            raise PassBy(f"it converts {stored} to {dtype}")
+        parts = [replace(self.stored, layout=self._view(index)) for index in indexes]
+        return Read(parts, dim, device, dtype or stored)
 
     def _view(self, index: Any) -> torch.Tensor:
         with contextlib.suppress(IndexError, TypeError, ValueError):
             if (view := view_of(self.stored.layout, index)) is not None:
                 return view
         raise PassBy("the index is not one of integers and slices that fit")
+
+
+class Read(NamedTuple):
+    """Parts of a stored tensor, which become one new tensor when they are joined along `dim`."""
+
+    parts: list[Stored]
+    dim: int
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        """The bytes to read."""
+        return sum(part.layout.nbytes for part in self.parts)
+
+    @property
+    def converts(self) -> bool:
+        return len(self.parts) > 1 or self.dtype != self.parts[0].layout.dtype
+
+    def start(self, reader: Reader) -> torch.Tensor:
+        """Returns the tensor that `reader` is to fill."""
+        shape = list(self.parts[0].layout.shape)
+        lengths = [part.layout.size(self.dim) for part in self.parts] if self.parts[1:] else []
+        if lengths:
+            shape[self.dim] = sum(lengths)
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        targets = values.split(lengths, self.dim) if lengths else [values]
+        for part, target in zip(self.parts, targets, strict=True):
+            reader.read(part, target)
+        return values
+
+    def run(self, call: str) -> torch.Tensor:
+        return read_together(call, [self])[0]
+
+
+def read_together(call: str, reads: Sequence[Read]) -> list[torch.Tensor]:
+    """Runs some reads as one batch, and counts each of them for `call`."""
+    converts = any(read.converts for read in reads)
+    with _conversions if converts else contextlib.nullcontext(), Reader() as reader:
+        tensors = [read.start(reader) for read in reads]
+    # The copy that this replaces blocks, so the program may use the values on any stream.
+    synchronize_streams(tensors)
+    count(call, sum(read.size for read in reads), times=len(reads))
+    return tensors

@@ -1,12 +1,14 @@
 """The hooks of `from_pretrained` in transformers.
 
-It opens each file for the CPU, and later reads a tensor by `slice[index].to(device, dtype)`. So the
-indexing must wait for the `to`. `save_pretrained` needs no hook of its own.
+It opens each file for the CPU, and gives a pool of threads one job for each tensor. Whole tensors
+are read in groups instead. Any other job reads by `slice[index].to(device, dtype)`, so the indexing
+must wait for the `to`. `save_pretrained` needs no hook of its own.
 """
 
 import contextlib
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -44,13 +46,15 @@ def _spawn_materialize(
     sharding_op: object = None,
     tensor_idx: int | None = None,
 ) -> Any:
+    from ._read_groups import submit
     from ._slices import Slice
 
-    served_device("cpu" if device is None else device)
+    target = served_device("cpu" if device is None else device)
     if device is None or not isinstance(tensor, Slice):
         raise PassBy("the tensor is not in a safetensors file that gpudio has opened")
-    source = _Source(tensor)
-    return original(thread_pool, source, device, dtype, sharding_op, tensor_idx)
+    if isinstance(thread_pool, ThreadPoolExecutor) and sharding_op is None:
+        return submit(thread_pool, _CALL, tensor.plan([...], target, dtype))
+    return original(thread_pool, _Source(tensor), device, dtype, sharding_op, tensor_idx)
 
 
 class _Source:
@@ -80,7 +84,8 @@ class _Parts:
 
     def to(self, device: Any, dtype: torch.dtype | None) -> Any:
         try:
-            return self._whole.read(_CALL, self._indexes, served_device(device), dtype, self._dim)
+            read = self._whole.plan(self._indexes, served_device(device), dtype, self._dim)
+            return read.run(_CALL)
         except PassBy as refusal:
             count(_CALL, passed_by=str(refusal))
         first, *rest = (self._whole.original[index] for index in self._indexes)

@@ -1,0 +1,61 @@
+"""Joins the reads that a library would give to its pool of threads one tensor at a time.
+
+Most of a model's tensors are small, and a job for each would leave the link idle between them.
+"""
+
+import threading
+from concurrent.futures import Executor, Future
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..torch._memory import MIB
+from ._slices import Read, read_together
+
+# Ctrl-C waits for the groups that have started, and a progress bar moves once for each.
+_MAX_BYTES = 256 * MIB
+_MAX_READS = 256
+
+
+class _Group:
+    """One job of a pool. It takes more reads until it is full, or until a thread has started it."""
+
+    def __init__(self, call: str) -> None:
+        self._call, self._size, self._has_started = call, 0, False
+        self._lock = threading.Lock()
+        self._waiting: list[tuple[Read, Future[torch.Tensor]]] = []
+
+    def add(self, read: Read, future: Future[torch.Tensor]) -> bool:
+        with self._lock:
+            if self._has_started or self._size >= _MAX_BYTES or len(self._waiting) >= _MAX_READS:
+                return False
+            self._waiting.append((read, future))
+            self._size += read.size
+            return True
+
+    def run(self) -> None:
+        # Only the futures may keep the tensors: the library frees those that it has merged.
+        with self._lock:
+            waiting, self._waiting, self._has_started = self._waiting, [], True
+        try:
+            tensors = read_together(self._call, [read for read, _ in waiting])
+        except BaseException as failure:
+            for _, future in waiting:
+                future.set_exception(failure)
+        else:
+            for (_, future), tensor in zip(waiting, tensors, strict=True):
+                future.set_result(tensor)
+
+
+_latest = WeakKeyDictionary[Executor, _Group]()
+
+
+def submit(pool: Executor, call: str, read: Read) -> Future[torch.Tensor]:
+    """Has a thread of `pool` run a read, and counts that for `call`."""
+    future, group = Future[torch.Tensor](), _latest.get(pool)
+    if group is None or not group.add(read, future):
+        group = _Group(call)
+        group.add(read, future)
+        pool.submit(group.run)
+        _latest[pool] = group
+    return future
