@@ -1,13 +1,19 @@
-"""Copies out of mapped tensors, as vLLM's models make them, beside PyTorch's own copies."""
+"""Copies out of mapped tensors, as vLLM and `Module.to` make them, beside PyTorch's own copies."""
 
 import contextlib
+import ctypes
+import gc
+import mmap
+import os
+from random import Random
 
 import pytest
 import safetensors.torch
 import torch
+from gpudio.torch import _mappings
 from gpudio.torch._mapped_copies import MappedCopies
-from support import Moved
-from tensors import assert_same
+from support import Moved, in_child
+from tensors import assert_same, random
 
 READ = {
     "whole": lambda weight: weight,
@@ -22,6 +28,9 @@ COPIED = {
     "changed as bytes": lambda weight: (weight.view(torch.uint8).zero_(), weight)[1],
     "changed through data": lambda weight: (weight.data.zero_(), weight)[1],
     "changed through NumPy": lambda weight: (weight.numpy().fill(0), weight)[1],
+    "changed by address": lambda weight: (ctypes.memset(weight[-1, -1].data_ptr(), 1, 1), weight)[
+        1
+    ],
     "negated": lambda weight: weight._neg_view(),
 }
 
@@ -35,8 +44,6 @@ def test_a_copy_gives_what_it_gave(tmp_path, device, case, dtype):
     for mode in (None, MappedCopies()):
         with mode or contextlib.nullcontext(), Moved("read") as read:
             weight = safetensors.torch.load_file(path)["weight"]
-            if mode:
-                mode.note(weight, mode.find_tensors([path])["weight"])
             view = (READ | COPIED)[case](weight)
             target = torch.zeros(2, *view.shape, dtype=dtype or view.dtype, device=device)
             part = target[1]
@@ -47,8 +54,103 @@ def test_a_copy_gives_what_it_gave(tmp_path, device, case, dtype):
     assert read.on(device) == (view.nbytes if is_read else 0)
 
 
-def test_a_name_that_two_files_have_is_left_alone(tmp_path):
-    for name in "ab":
-        safetensors.torch.save_file({name: torch.ones(1), "both": torch.ones(1)}, tmp_path / name)
-    places = MappedCopies.find_tensors(sorted(tmp_path.iterdir()))
-    assert places["both"] is None and places["b"].path.name == "b"
+def mapped(path, tensor):
+    safetensors.torch.save_file({"": tensor}, path)
+    return safetensors.torch.load_file(path)[""]
+
+
+def copied(source, mode=None):
+    """Copies a tensor under the mode, checks the copy, and returns whether it was a read."""
+    with mode or MappedCopies(), Moved("read") as read:
+        target = torch.empty_like(source).copy_(source)
+    assert torch.equal(target, source)
+    return read.host > 0
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("case", READ | COPIED)
+def test_a_move_gives_what_it_gave(tmp_path, device, case, dtype):
+    view = (READ | COPIED)[case](mapped(tmp_path / "file", torch.rand(40, 200)))
+    expected = view.to(torch.device(device), dtype, False)
+    with MappedCopies(), Moved("read") as read:
+        actual = view.to(torch.device(device), dtype, False)
+    assert_same({"": actual.resolve_neg()}, {"": expected.resolve_neg()})
+    assert (actual is view, actual.stride()) == (expected is view, expected.stride())
+    is_read = case in READ and view.is_contiguous() and actual is not view
+    is_read &= dtype != torch.float64 and not (case == "bytes" and dtype)
+    assert read.on(device) == (view.nbytes if is_read else 0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_view_is_read_unless_one_of_its_pages_was_written(tmp_path, seed):
+    dice, whole = Random(seed), mapped(tmp_path / "file", random(1 << 19, dtype=torch.uint8))
+    whole[: dice.randrange(len(whole))].sum()
+    written = dice.sample(range(len(whole)), 3)
+    whole.numpy()[written] += 1
+    pages, mode = {whole[at].data_ptr() // mmap.PAGESIZE for at in written}, MappedCopies()
+    starts = [dice.randrange(len(whole)) for _ in range(30)] + [max(at - 1, 0) for at in written]
+    for start in starts:
+        view = whole[start : start + dice.choice([1, 2, 5000, 100_000])]
+        first, last = (one.data_ptr() // mmap.PAGESIZE for one in (view[0], view[-1]))
+        assert copied(view, mode) == pages.isdisjoint(range(first, last + 1))
+
+
+@pytest.mark.parametrize("name", ["with two  spaces ", "modèle", "ends in (deleted)"])
+def test_a_file_may_have_any_name(tmp_path, name):
+    assert copied(mapped(tmp_path / name, torch.rand(9000)))
+
+
+@pytest.mark.parametrize("fate", ["removed", "replaced", "replaced by a lookalike", "renamed"])
+def test_only_the_mapped_file_is_read(tmp_path, fate):
+    tensor = mapped(path := tmp_path / "file", torch.rand(9000))
+    path.rename(tmp_path / "other") if fate == "renamed" else path.unlink()
+    if fate != "removed":
+        # The list of mappings gives a removed file's name with this ending.
+        ending = " (deleted)" if "lookalike" in fate else ""
+        safetensors.torch.save_file({"": torch.rand(9000)}, f"{path}{ending}")
+    assert copied(tensor) == (fate == "renamed")
+
+
+def test_files_that_are_mapped_in_turn_are_told_apart_and_closed(tmp_path):
+    copied(mapped(tmp_path / "first", torch.rand(9000)))
+    gc.collect()
+    descriptors, mode = len(os.listdir("/proc/self/fd")), MappedCopies()
+    for number in range(200):
+        assert copied(mapped(tmp_path / str(number), torch.rand(9000)), mode)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + 64
+    del mode
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_a_forked_child_sees_what_its_parent_has_changed(tmp_path):
+    tensor = mapped(tmp_path / "file", torch.rand(9000))
+    tensor[0] = 7
+    assert in_child(lambda: copied(tensor) or not copied(tensor[5000:])) == 0
+
+
+def test_memory_that_is_no_private_mapping_of_a_file_is_copied(tmp_path):
+    untouched = mmap.mmap(-1, 1 << 16, flags=mmap.MAP_PRIVATE)
+    shared = torch.from_file(str(tmp_path / "file"), shared=True, size=9000).fill_(3)
+    sources = [torch.frombuffer(untouched, dtype=torch.uint8), shared]
+    sources += [torch.from_numpy(torch.rand(9000).numpy()), torch.rand(9000).share_memory_()]
+    assert not any(map(copied, sources))
+
+
+def test_a_pagemap_that_shows_nothing_is_not_believed(tmp_path, monkeypatch):
+    tensor = mapped(tmp_path / "file", torch.rand(9000)).add_(1)
+    monkeypatch.setattr(_mappings.os, "pread", lambda _fd, size, _offset: bytes(size))
+    assert not copied(tensor)
+
+
+def test_autograd_sees_a_copy(tmp_path):
+    source, weight = mapped(tmp_path / "file", torch.rand(9000)), torch.ones(9000).requires_grad_()
+    loss = (weight * weight).sum()
+    with MappedCopies() as mode:
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            weight.copy_(source)
+        with torch.no_grad():
+            weight.copy_(source)
+        assert source.requires_grad_().to(None, torch.float16, False).grad_fn
+    assert mode.served_bytes == source.nbytes
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

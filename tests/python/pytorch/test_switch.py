@@ -130,10 +130,30 @@ def test_three_models_from_the_hub(tmp_path, device):
     saved = sum(total(load_file(tmp_path / "ours" / name, "meta")) for name in "012")
     shutil.rmtree(tmp_path / "ours"), shutil.rmtree(tmp_path / "stock")
     assert report.moved("write", device) >= report.served("safetensors.save_file") == saved > 800e6
-    assert (
-        report.moved("read", device) == report.served("transformers.from_pretrained") == 2 * saved
-    )
-    assert not report.reasons("transformers.from_pretrained")
+    assert report.served("transformers.from_pretrained") == 2 * saved
+    assert report.moved("read", device) == 2 * saved + report.served("Module.to")
+    assert device == "cpu" or report.served("Module.to") > 0.9 * saved
+    assert report.reasons("transformers.from_pretrained") <= {"the tensors are on the device cpu"}
+
+
+@needs("transformers")
+def test_transformers_loads_a_pickled_model(tmp_path, device):
+    report = compare(tmp_path, "pickled_model", device)
+    size = total(torch.load(tmp_path / "ours/pytorch_model.bin"))
+    assert report.served("transformers.from_pretrained") == (1 if device == "cpu" else 2) * size
+
+
+def test_a_mapped_model_is_read_when_it_moves(tmp_path, device):
+    report = compare(tmp_path, "modules", device)
+    # The network has five tensors of 1 MiB, and one of them is a convolution's.
+    moves = 5 + 4 + 4 + (5 if device == "cuda" else 0)
+    assert report.served("Module.to") == moves << 20
+    assert report.served("Module.cuda") == (10 << 20 if device == "cuda" else 0)
+    assert report.served("Module.load_state_dict") == 5 << 20
+    assert report.reasons("Module.to") == {
+        "it converts torch.float32 to torch.float64",
+        "a tensor is not as it lies in a mapped file",
+    }
 
 
 @needs("transformers")
@@ -181,10 +201,10 @@ def test_diffusers(tmp_path, device):
     size = total(load_file(tmp_path / "ours/whole"))
     assert report.served("safetensors.save_file") == 2 * size
     assert 3 * size > report.moved("read", device) == report.served("diffusers.from_pretrained")
-    assert report.moved("read", device) > 2.9 * size
+    assert report.moved("read", device) > 2.7 * size
     assert report.reasons("diffusers.from_pretrained") == {
         "it converts torch.float32 to torch.float64",
-        "the tensor is not as it lies in a mapped safetensors file",
+        "a tensor is not as it lies in a mapped file",
     }
 
 

@@ -174,6 +174,8 @@ def hub_models(*folders):
         model.save_pretrained(FOLDER / str(number), max_shard_size="200MB")
         yield seen, files(FOLDER / str(number))
         yield load_and_run(type(model), OTHER / str(number))[1]
+        if DEVICE == "cuda":
+            yield described(type(model).from_pretrained(folder).to(DEVICE).state_dict())
 
 
 def tiny_model(kind):
@@ -195,6 +197,54 @@ def tiny_models():
             options = {"experts_implementation": "eager"} if kind == "mixtral" else {}
             yield load_and_run(type(model), OTHER / kind, dtype=dtype, **options)[1]
         yield described(type(model).from_pretrained(OTHER / kind).state_dict())
+
+
+def pickled_model():
+    model = tiny_model("llama")
+    model.config.save_pretrained(FOLDER)
+    torch.save(model.state_dict(), FOLDER / "pytorch_model.bin")
+    for dtype in (torch.float32, torch.bfloat16):
+        yield load_and_run(type(model), OTHER, dtype=dtype)[1]
+
+
+def modules():
+    """Maps a model's file, and only then moves the model, or copies into one on the device."""
+
+    def network():
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.LSTM(512, 128))
+        layers.append(torch.nn.Conv2d(256, 256, 2)).append(torch.nn.Linear(512, 512))
+        layers[3].weight = layers[0].weight
+        layers.register_buffer("table", torch.rand(1 << 18))
+        return layers
+
+    def mapped():
+        model = network()
+        model.load_state_dict(torch.load(OTHER / "file", mmap=True), assign=True)
+        return model
+
+    def seen(model):
+        tensors = [*model.parameters(), *model.buffers()]
+        kinds = [[str(type(one)), one.requires_grad, one.stride()] for one in tensors]
+        return described(model.state_dict()), kinds
+
+    torch.save({name: one + 1 for name, one in network().state_dict().items()}, FOLDER / "file")
+    # On the CPU, only a conversion makes a copy.
+    yield seen(mapped().to(DEVICE, torch.bfloat16))
+    yield seen(mapped().to(DEVICE, torch.float64))
+    yield seen(mapped().to(device=DEVICE, dtype=torch.half, memory_format=torch.channels_last))
+    (changed := mapped()).table.numpy()[100_000] = 7
+    yield seen(changed.to(DEVICE, torch.half, non_blocking=True))
+    model = network().to(DEVICE)
+    yield str(model.load_state_dict(torch.load(OTHER / "file", mmap=True))), seen(model)
+    if DEVICE == "cuda":
+        yield seen(mapped().to("cuda")), seen(mapped().cuda()), seen(mapped().cuda(0))
+    yield outcome(mapped().to, "nowhere"), outcome(mapped().to, torch.int8)
+    yield outcome(mapped().cuda, "cpu"), outcome(model.load_state_dict, [1])
+    yield outcome(model.load_state_dict, {"table": mapped()[0].weight}, strict=False)
+    yield outcome(torch.nn.Module.to, 7), outcome(model.load_state_dict)
+    compiled = torch.compile(lambda x: model[0].to(x.device)(x), backend="eager", fullgraph=True)
+    yield outcome(lambda: compiled(torch.ones(512, device=DEVICE)).detach())
 
 
 def tensor_parallel():
@@ -286,6 +336,7 @@ def diffusers_calls():
     state = loading.load_state_dict(str(next(OTHER.glob("whole/*.safetensors"))))
     state["conv_in.weight"].mul_(2)
     state["conv_in.bias"].data = torch.ones(32)
+    state["time_embedding.linear_2.weight"].data.add_(1)
     loading.load_model_dict_into_meta(model.float(), state, device_map={"": DEVICE})
     yield described(model.state_dict())
 

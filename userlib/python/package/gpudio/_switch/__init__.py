@@ -8,8 +8,8 @@ its reason. Nothing here imports PyTorch before the program does.
 - `_calls` decides which devices are served, wraps a function as a hook, and counts the calls.
 - Each module named in `_HOOKS` has the hooks of one library, and an `install` function. They import
   `gpudio.torch` only when they are called, because it may be what is importing their library.
-- `_slices` reads the tensors of a safetensors file for three of them, and `_read_groups` joins the
-  reads that a library gives to a pool of threads.
+- `_slices` finds the parts of tensors in a safetensors file, `_reads` reads them, and
+  `_read_groups` joins the reads that a library gives to a pool of threads.
 """
 
 import importlib
@@ -21,22 +21,23 @@ from typing import Literal
 from .._versions import unknown_release
 from . import _calls, _patching
 
-# Each module that gets hooks has the libraries whose releases must be known, and its hooks' module.
+# Each hooked module has the libraries whose releases must be known, and the hooks' modules.
 _HOOKS = {
-    "torch": (["torch"], "_torch_archives"),
-    "torch.distributed.checkpoint": (["torch"], "_torch_checkpoints"),
-    "safetensors": (["safetensors"], "_safetensors_open"),
-    "safetensors.torch": (["safetensors"], "_safetensors_save"),
-    "transformers.modeling_utils": (["safetensors", "transformers"], "_transformers"),
-    "diffusers.models.model_loading_utils": (["safetensors", "diffusers"], "_diffusers"),
+    "torch": (["torch"], ["_torch_archives", "_torch_modules"]),
+    "torch.distributed.checkpoint": (["torch"], ["_torch_checkpoints"]),
+    "safetensors": (["safetensors"], ["_safetensors_open"]),
+    "safetensors.torch": (["safetensors"], ["_safetensors_save"]),
+    "transformers.modeling_utils": (["safetensors", "transformers"], ["_transformers"]),
+    "diffusers.models.model_loading_utils": (["safetensors", "diffusers"], ["_diffusers"]),
 }
 
 
 def accelerate(tensors: Literal["gpu", "all"] = "gpu") -> None:
     """Sends this process's loads and saves through gpudio, and those of its later children.
 
-    It serves safetensors, transformers, accelerate, diffusers, `torch.save`, `torch.load` and
-    `torch.distributed.checkpoint`, whether they are imported yet or not.
+    It serves safetensors, transformers, accelerate, diffusers, `torch.save`, `torch.load`,
+    `torch.distributed.checkpoint` and the move of a mapped model to its GPU, whether the libraries
+    are imported yet or not.
 
     Args:
         tensors: "gpu" serves only GPU tensors, and "all" serves CPU tensors too.
@@ -66,7 +67,8 @@ def _install(module: str) -> None:
     reason = next(filter(None, map(unknown_release, libraries)), None)
     if reason is None:
         try:
-            importlib.import_module(f"{__name__}.{hooks}").install()
+            for name in hooks:
+                importlib.import_module(f"{__name__}.{name}").install()
         except Exception as error:
             # The program's import of the library must not fail for a hook's sake.
             reason = f"its hooks could not be installed: {error!r}"

@@ -1,23 +1,19 @@
 """The hooks of `from_pretrained` in diffusers.
 
-It maps a file's tensors on the CPU, and later moves each to its device. The first hook notes where
-each tensor lies. The second reads it from there instead, if nothing has changed it meanwhile.
+It maps a file's tensors on the CPU, and later moves each to its device. The first hook keeps them
+mapped. The second reads them from their file instead, if nothing has changed them meanwhile.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._calls import PassBy, count, install_hook, served_device
-from ._safetensors_open import for_safetensors_alone, originals
+from ._safetensors_open import for_safetensors_alone
 
 _CALL = "diffusers.from_pretrained"
-# Each mapped tensor has its slice, its address and its version at the time of the load.
-_sources: Any = WeakIdKeyDictionary()
 
 
 def install() -> None:
@@ -33,19 +29,10 @@ def _load_state_dict(
     disable_mmap: bool = False,
     map_location: Any = "cpu",
 ) -> Any:
-    from ._slices import Handle
-
-    is_path = isinstance(checkpoint_file, str | os.PathLike)
-    if not is_path or not str(checkpoint_file).endswith(".safetensors"):
-        raise PassBy
-    if disable_mmap or map_location != "cpu" or torch.is_inference_mode_enabled():
+    if disable_mmap or map_location != "cpu":
         raise PassBy
     with for_safetensors_alone():
-        state = original(checkpoint_file)
-    with Handle(originals["safe_open"](checkpoint_file, "pt"), checkpoint_file, None) as file:
-        for name, tensor in state.items():
-            _sources[tensor] = (file.get_slice(name), tensor.data_ptr(), tensor._version)
-    return state
+        return original(checkpoint_file)
 
 
 def _load_into_meta(
@@ -57,35 +44,49 @@ def _load_into_meta(
 
 
 class _State(dict[str, Any]):
-    """A state dict whose `items` reads each tensor to its device when its turn comes."""
+    """A state dict whose `items` reads the tensors to their devices, a group at a time."""
 
     def __init__(self, state: Any, model_state: dict[str, Any], options: dict[str, Any]) -> None:
         super().__init__(state)
         self._model_state, self._options = model_state, options
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        from ._reads import read_together
+
+        for tensors, reads in self._groups():
+            tensors.update(zip(reads, read_together(_CALL, list(reads.values())), strict=True))
+            for name in list(tensors):
+                yield name, tensors.pop(name)
+
+    def _groups(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Yields the next tensors, with the reads that can replace some of them."""
+        from ..torch._mappings import Mappings
+        from ._reads import MAX_GROUP_BYTES, MAX_GROUP_READS, read_of_mapped
+
+        mappings, tensors, reads, size = Mappings(), {}, {}, 0
         for name, tensor in super().items():
-            value = tensor
+            tensors[name] = tensor
             try:
                 if name in self._model_state:
-                    value = self._read(name, tensor)
+                    reads[name] = read_of_mapped(mappings, tensor, *self._target(name, tensor))
+                    size += reads[name].size
             except PassBy as refusal:
                 count(_CALL, passed_by=str(refusal))
-            yield name, value
+            if size >= MAX_GROUP_BYTES or len(reads) >= MAX_GROUP_READS:
+                yield tensors, reads
+                tensors, reads, size = {}, {}, 0
+        yield tensors, reads
 
-    def _read(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        from ._slices import Slice
-
-        source, *marks = _sources.pop(tensor, [None])
+    def _target(self, name: str, tensor: object) -> tuple[torch.device, torch.dtype]:
+        """Returns the device and the dtype that diffusers will give a tensor."""
         loading = sys.modules["diffusers.models.model_loading_utils"]
-        device = served_device(
-            loading._determine_param_device(name, self._options.get("device_map"))
-        )
-        if not isinstance(source, Slice) or marks != [tensor.data_ptr(), tensor._version]:
-            raise PassBy("the tensor is not as it lies in a mapped safetensors file")
+        try:
+            place = loading._determine_param_device(name, self._options.get("device_map"))
+        except ValueError:
+            raise PassBy("the device_map lacks a tensor") from None
         dtype = self._options.get("dtype")
-        if dtype is None or not tensor.is_floating_point():
+        if dtype is None or not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             dtype = self._model_state[name].dtype
         elif set(self._options.get("keep_in_fp32_modules") or ()) & set(name.split(".")):
             dtype = torch.float32
-        return source.plan([...], device, dtype).run(_CALL)
+        return served_device(place), dtype

@@ -9,12 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..torch._memory import MIB
-from ._slices import Read, read_together
-
-# Ctrl-C waits for the groups that have started, and a progress bar moves once for each.
-_MAX_BYTES = 256 * MIB
-_MAX_READS = 256
+from ._reads import MAX_GROUP_BYTES, MAX_GROUP_READS, Read, read_together
 
 
 class _Group:
@@ -27,7 +22,8 @@ class _Group:
 
     def add(self, read: Read, future: Future[torch.Tensor]) -> bool:
         with self._lock:
-            if self._has_started or self._size >= _MAX_BYTES or len(self._waiting) >= _MAX_READS:
+            is_full = self._size >= MAX_GROUP_BYTES or len(self._waiting) >= MAX_GROUP_READS
+            if is_full or self._has_started:
                 return False
             self._waiting.append((read, future))
             self._size += read.size

@@ -4,32 +4,19 @@ safetensors has checked the file and the arguments, and answers whatever gpudio 
 """
 
 import contextlib
-import os
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
 from .. import _native
 from ..torch._format import FormatError
 from ..torch._load import view_of
-from ..torch._memory import converts_alike, synchronize_streams
-from ..torch._reader import Reader, Stored
+from ..torch._reader import Stored
 from ..torch._safe_open import safe_open
 from ._calls import PassBy, count, served_path
-
-
-def _limit_conversions() -> None:
-    """A conversion takes up to 96 MiB of scratch memory, so only two run at once."""
-    global _conversions
-    _conversions = threading.Semaphore(2)
-
-
-_conversions: threading.Semaphore
-_limit_conversions()
-os.register_at_fork(after_in_child=_limit_conversions)
+from ._reads import Read
 
 
 class Handle:
@@ -102,60 +89,13 @@ class Slice:
         device: torch.device,
         dtype: torch.dtype | None = None,
         dim: int = 0,
-    ) -> "Read":
+    ) -> Read:
         """Describes a read of some parts, joined along `dim`, or raises `PassBy`."""
-        stored = self.stored.layout.dtype
-        if not converts_alike(stored, dtype or stored):
-            raise PassBy(f"it converts {stored} to {dtype}")
         parts = [replace(self.stored, layout=self._view(index)) for index in indexes]
-        return Read(parts, dim, device, dtype or stored)
+        return Read.of(parts, device, dtype, dim)
 
     def _view(self, index: Any) -> torch.Tensor:
         with contextlib.suppress(IndexError, TypeError, ValueError):
             if (view := view_of(self.stored.layout, index)) is not None:
                 return view
         raise PassBy("the index is not one of integers and slices that fit")
-
-
-class Read(NamedTuple):
-    """Parts of a stored tensor, which become one new tensor when they are joined along `dim`."""
-
-    parts: list[Stored]
-    dim: int
-    device: torch.device
-    dtype: torch.dtype
-
-    @property
-    def size(self) -> int:
-        """The bytes to read."""
-        return sum(part.layout.nbytes for part in self.parts)
-
-    @property
-    def converts(self) -> bool:
-        return len(self.parts) > 1 or self.dtype != self.parts[0].layout.dtype
-
-    def start(self, reader: Reader) -> torch.Tensor:
-        """Returns the tensor that `reader` is to fill."""
-        shape = list(self.parts[0].layout.shape)
-        lengths = [part.layout.size(self.dim) for part in self.parts] if self.parts[1:] else []
-        if lengths:
-            shape[self.dim] = sum(lengths)
-        values = torch.empty(shape, dtype=self.dtype, device=self.device)
-        targets = values.split(lengths, self.dim) if lengths else [values]
-        for part, target in zip(self.parts, targets, strict=True):
-            reader.read(part, target)
-        return values
-
-    def run(self, call: str) -> torch.Tensor:
-        return read_together(call, [self])[0]
-
-
-def read_together(call: str, reads: Sequence[Read]) -> list[torch.Tensor]:
-    """Runs some reads as one batch, and counts each of them for `call`."""
-    converts = any(read.converts for read in reads)
-    with _conversions if converts else contextlib.nullcontext(), Reader() as reader:
-        tensors = [read.start(reader) for read in reads]
-    # The copy that this replaces blocks, so the program may use the values on any stream.
-    synchronize_streams(tensors)
-    count(call, sum(read.size for read in reads), times=len(reads))
-    return tensors

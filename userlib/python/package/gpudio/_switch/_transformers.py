@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,6 +18,8 @@ from ._calls import PassBy, count, install_hook, require_engine, served_device
 from ._safetensors_open import originals
 
 _CALL = "transformers.from_pretrained"
+# Each load has a pool of its own.
+_mappings = WeakKeyDictionary[ThreadPoolExecutor, Any]()
 
 
 def install() -> None:
@@ -46,14 +49,23 @@ def _spawn_materialize(
     sharding_op: object = None,
     tensor_idx: int | None = None,
 ) -> Any:
+    from ..torch._mappings import Mappings
     from ._read_groups import submit
+    from ._reads import read_of_mapped
     from ._slices import Slice
 
     target = served_device("cpu" if device is None else device)
-    if device is None or not isinstance(tensor, Slice):
-        raise PassBy("the tensor is not in a safetensors file that gpudio has opened")
+    if device is None:
+        raise PassBy("it names no device")
     if isinstance(thread_pool, ThreadPoolExecutor) and sharding_op is None:
-        return submit(thread_pool, _CALL, tensor.plan([...], target, dtype))
+        if isinstance(tensor, Slice):
+            return submit(thread_pool, _CALL, tensor.plan([...], target, dtype))
+        # The tensors of a `.bin` file are mapped. For the CPU, transformers leaves them so.
+        if isinstance(tensor, torch.Tensor) and (target.type != "cpu" or dtype != tensor.dtype):
+            mappings = _mappings.setdefault(thread_pool, Mappings())
+            return submit(thread_pool, _CALL, read_of_mapped(mappings, tensor, target, dtype))
+    if not isinstance(tensor, Slice):
+        raise PassBy("the tensor is not in a safetensors file that gpudio has opened")
     return original(thread_pool, _Source(tensor), device, dtype, sharding_op, tensor_idx)
 
 

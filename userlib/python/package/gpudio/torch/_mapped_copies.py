@@ -1,98 +1,114 @@
-"""Turns copies out of mapped safetensors files into reads.
+"""Turns copies out of mapped files into reads.
 
 The program keeps its ordinary mapped tensors, so whatever else it does with them works as before.
 """
 
 import contextlib
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ._format import FormatError
+from ._mappings import NOT_MAPPED, Mappings, may_be_mapped
 from ._memory import converts_alike, synchronize_streams
 from ._reader import Reader, Stored
-from ._safe_open import safe_open
-
-# These give out a tensor's memory, so that it can be changed without a change of its version.
-_ESCAPES = frozenset(
-    getattr(torch.Tensor, name)
-    for name in ("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage")
-) | {vars(torch._C.TensorBase)["data"].__get__}
 
 
 class MappedCopies(TorchFunctionMode):
-    """Within its `with` block, `target.copy_(view)` reads the view's values from their file.
+    """Within its `with` block, `copy_`, `to` and `cuda` read a mapped tensor from its file.
 
-    That needs a view of a tensor that has been noted, and that has not changed since.
+    Args:
+        min_bytes: the size below which PyTorch copies a tensor.
+        takes_cpu: whether to serve copies to CPU tensors too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, min_bytes: int = 0, takes_cpu: bool = True) -> None:
         super().__init__()
-        self._sources: Any = WeakIdKeyDictionary()
-        """Each noted storage has its place in a file, and its tensor's version."""
-
-    @staticmethod
-    def find_tensors(paths: Iterable[str]) -> dict[str, Stored | None]:
-        """Returns where each tensor of some files lies, or None if several have its name."""
-        places: dict[str, Stored | None] = {}
-        for path in paths:
-            with safe_open(path) as file:
-                for name in file.offset_keys():
-                    is_first, places[name] = name not in places, None
-                    with contextlib.suppress(FormatError):
-                        places[name] = file.get_slice(name)._stored if is_first else None
-        return places
-
-    def note(self, tensor: torch.Tensor, stored: Stored) -> None:
-        """Says that a tensor has just been mapped from `stored`."""
-        with torch._C.DisableTorchFunction():
-            if (
-                _is_mapped(tensor)
-                and (tensor.dtype, tensor.shape) == (stored.layout.dtype, stored.layout.shape)
-                and tensor.is_contiguous()
-                and tensor.untyped_storage().nbytes() == tensor.nbytes
-            ):
-                self._sources[tensor.untyped_storage()] = stored, tensor._version
+        self.served_bytes = 0
+        self.reasons: set[str] = set()
+        """Why PyTorch has copied some tensors that looked like mapped ones."""
+        self._min_bytes, self._takes_cpu = min_bytes, takes_cpu
+        self._mappings = Mappings()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.copy_ and len(args) > 1 and self._read(args[0], args[1]):
-            return args[0]
-        if func in _ESCAPES and _is_mapped(args[0]):
-            self._sources.pop(args[0].untyped_storage(), None)
-        return func(*args, **(kwargs or {}))
+        kwargs, result = kwargs or {}, None
+        if func is torch.Tensor.copy_ and len(args) > 1 and self.wants(args[1]):
+            result = self._copy(args[0], args[1])
+        elif func is torch.Tensor.to and not kwargs and self.wants(args[0]):
+            result = self._move(*args)
+        elif func is torch.Tensor.cuda and not kwargs and len(args) == 2 and self.wants(args[0]):
+            result = self._move(args[0], _gpu(args[1]))
+        return func(*args, **kwargs) if result is None else result
 
-    def _read(self, target: torch.Tensor, view: Any) -> bool:
-        """Reads a view into `target` if that gives what a copy would, and returns whether so."""
-        if not _is_mapped(view) or (source := self._sources.get(view.untyped_storage())) is None:
-            return False
-        stored, version = source
-        if (
-            view._version != version
-            or view.is_conj()
-            or view.is_neg()
-            or type(target) is not torch.Tensor
-            or target.requires_grad
-            or target.layout != torch.strided
-            or not (target.is_cuda or target.is_cpu)
-            or target.shape != view.shape
-            or not converts_alike(view.dtype, target.dtype)
-        ):
-            return False
-        layout = torch.empty(0, dtype=view.dtype, device="meta")
-        layout = layout.as_strided(view.shape, view.stride(), view.storage_offset())
+    def wants(self, source: Any) -> bool:
+        """Whether a copy of this value may be worth a read."""
+        return may_be_mapped(source) and source.nbytes >= self._min_bytes and not _is_traced(source)
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor | None:
+        if not _takes_reads(target) or target.shape != source.shape:
+            return None
+        if (stored := self._locate(source, target.device, target.dtype)) is None:
+            return None
         torch.autograd.graph.increment_version(target)
+        return self._read(stored, target)
+
+    def _move(self, source: torch.Tensor, *arguments: Any) -> torch.Tensor | None:
+        """Serves the form of `to` that `Module.to` uses: a device, a dtype and `non_blocking`."""
+        if not 0 < len(arguments) <= 3 or not isinstance(arguments[0], torch.device | None):
+            return None
+        device, dtype, *_ = *arguments, None
+        device, dtype = device or source.device, dtype or source.dtype
+        is_copy = device.type != "cpu" or dtype != source.dtype
+        if not is_copy or not isinstance(dtype, torch.dtype) or not source.is_contiguous():
+            return None
+        if (stored := self._locate(source, device, dtype)) is None:
+            return None
+        target = torch.empty_like(source, dtype=dtype, device=device)
+        return self._read(stored, target) if _takes_reads(target) else None
+
+    def _locate(
+        self, source: torch.Tensor, device: torch.device, dtype: torch.dtype
+    ) -> Stored | None:
+        """Returns the source's place if a read from there gives what the copy would."""
+        is_gpu = device.type == "cuda" and torch.version.cuda
+        if not is_gpu and not (device.type == "cpu" and self._takes_cpu):
+            return None
+        if not converts_alike(source.dtype, dtype):
+            self.reasons.add(f"it converts {source.dtype} to {dtype}")
+            return None
+        if (stored := self._mappings.locate(source)) is None:
+            self.reasons.add(NOT_MAPPED)
+        return stored
+
+    def _read(self, stored: Stored, target: torch.Tensor) -> torch.Tensor:
         with Reader() as reader:
-            reader.read(replace(stored, layout=layout), target)
+            reader.read(stored, target.detach())
         # The copy that this replaces blocks, so the program may use the values on any stream.
         synchronize_streams([target])
-        return True
+        self.served_bytes += stored.layout.nbytes
+        return target
 
 
-def _is_mapped(value: Any) -> bool:
-    """Whether a value could be a view of a mapped tensor, with a version to go by."""
-    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
-    return is_plain and not value.is_inference()
+def _gpu(device: object) -> object:
+    """Returns the device that an argument of `cuda` names, or else no device."""
+    if device is None:
+        return torch.device("cuda")
+    with contextlib.suppress(RuntimeError, TypeError):
+        if (named := torch.device(device)).type == "cuda":  # type: ignore[call-overload]
+            return named
+    return False
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _takes_reads(target: torch.Tensor) -> bool:
+    """Whether a read into a tensor's memory does all that a copy to the tensor would."""
+    return (
+        type(target) in (torch.Tensor, torch.nn.Parameter)
+        and target.layout == torch.strided
+        and not (target.is_nested or _is_traced(target))
+        and torch._C._has_storage(target)
+        and (torch.is_inference_mode_enabled() or not target.is_inference())
+    )
