@@ -96,6 +96,11 @@ def test_a_wrong_argument_is_not_echoed_raw(argument):
     assert "unexpected argument" in text
 
 
+def test_an_option_without_its_command_names_the_command():
+    text = on_a_terminal("--accelerate=all", "python", status=2)
+    assert "gpudio run --accelerate" in text
+
+
 def test_an_advised_command_names_the_very_mount(tmp_path):
     """The copy of a host has one array, mounted at an awkward name."""
     point = f"/mnt/{FILE_NAME} {'long ' * 30}"

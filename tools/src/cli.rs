@@ -1,6 +1,7 @@
 //! The command line.
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
@@ -57,7 +58,8 @@ pub fn parse<P: Parser>() -> P {
         // clap prints a wrong argument unescaped, and a glob can put anyone's file name there. So
         // parse the escaped arguments, to get the same error in a form that is safe to print.
         let escaped = std::env::args_os().map(|word| shown(word).to_string());
-        if let Err(error) = P::try_parse_from(escaped) {
+        if let Err(mut error) = P::try_parse_from(escaped) {
+            suggest_command(&P::command(), &mut error);
             error.exit();
         }
         // The escaped arguments happen to be valid, so escape the first error's text instead.
@@ -66,6 +68,30 @@ pub fn parse<P: Parser>() -> P {
         }
         std::process::exit(error.exit_code())
     })
+}
+
+/// If the first argument is an option of some commands, adds a tip that names each.
+fn suggest_command(root: &clap::Command, error: &mut clap::Error) {
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    let first = first.to_string_lossy();
+    let option = first
+        .split('=')
+        .next()
+        .and_then(|name| name.strip_prefix("--"));
+    let (Some(option), ErrorKind::UnknownArgument) = (option, error.kind()) else {
+        return;
+    };
+    let has_option = |command: &&clap::Command| {
+        (command.get_arguments()).any(|argument| argument.get_long() == Some(option))
+    };
+    let tip = |command: &clap::Command| {
+        let (program, command) = (root.get_name(), command.get_name());
+        format!("name its command first: '{program} {command} --{option}'").into()
+    };
+    let tips = Vec::from_iter(root.get_subcommands().filter(has_option).map(tip));
+    if !tips.is_empty() {
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips));
+    }
 }
 
 impl Cli {

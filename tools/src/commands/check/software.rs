@@ -186,6 +186,10 @@ pub fn clients(host: &Host, has_settings_file: bool) -> Vec<Finding> {
                 )
                 .fix("build it with `make`, or install it in lib/gpudio beside this program's bin"),
         });
+        found.push(Level::Note.says(
+            "pytorch",
+            "PyTorch's own loads and saves skip cuFile; `gpudio run --accelerate` serves them",
+        ));
     }
     found.push(if host.root.has(NVIDIA_FS_NAME) {
         Level::Ok.says(

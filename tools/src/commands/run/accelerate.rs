@@ -18,6 +18,8 @@ use crate::output::{Page, listed, printable, shown, units};
 /// The Python package's `_switch/_calls.py` leaves each count in a file whose name starts so.
 const FILE_PREFIX: &[u8] = b"gpudio-calls-";
 const MAX_FILE_LEN: u64 = 64 << 10;
+/// `_calls.py` gives this reason for CPU tensors.
+const ON_CPU: &str = "the tensors are on the device cpu";
 
 /// Which tensors the switch serves.
 #[derive(clap::ValueEnum, Clone, Copy, Debug)]
@@ -121,4 +123,12 @@ pub fn render(page: &mut Page, calls: &[Calls]) {
         ]);
     }
     page.table(2, &table);
+    let reasons = || calls.iter().map(|one| one.passed_by.as_deref());
+    if reasons().all(|why| why.is_some()) && reasons().any(|why| why == Some(ON_CPU)) {
+        page.hanging(
+            "  ",
+            "Nothing was served. --accelerate serves GPU tensors, and --accelerate=all those on \
+             the CPU too.",
+        );
+    }
 }
