@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpudio::internal::lock;
+use gpudio::internal::{lock, yield_until};
 
 use crate::status::{Code, Result};
 
@@ -72,14 +72,12 @@ impl EventQueue {
     pub fn wait(&self, wanted: usize, timeout: Option<Duration>, spin: Duration) {
         let started = Instant::now();
         let spin = timeout.map_or(spin, |timeout| timeout.min(spin));
-        while self.ready.load(Ordering::Acquire) < wanted
-            && self.in_flight.load(Ordering::Acquire) > 0
-        {
-            if started.elapsed() >= spin {
-                return self.sleep(wanted, timeout.and_then(|time| started.checked_add(time)));
-            }
-            // The worker that is awaited may need this core.
-            std::thread::yield_now();
+        let has_ended = || {
+            self.ready.load(Ordering::Acquire) >= wanted
+                || self.in_flight.load(Ordering::Acquire) == 0
+        };
+        if !yield_until(spin, has_ended) {
+            self.sleep(wanted, timeout.and_then(|time| started.checked_add(time)));
         }
     }
 

@@ -88,6 +88,6 @@ pub mod internal {
     pub use crate::sys::callback::CallbackFn;
     pub use crate::sys::cpu::current_cpu;
     pub use crate::sys::per_process::PerProcess;
-    pub use crate::sys::sync::lock;
+    pub use crate::sys::sync::{lock, yield_until};
     pub use crate::types::abi;
 }

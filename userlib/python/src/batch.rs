@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpudio::settings::Prefer;
 use gpudio::{Engine, Placement, Transfer};
@@ -75,10 +75,7 @@ impl Progress {
         if std::mem::replace(&mut self.lock().is_watched, true) {
             return false;
         }
-        let start = Instant::now();
-        while !self.has_ended.load(Relaxed) && start.elapsed() < limit {
-            std::thread::yield_now();
-        }
+        gpudio::internal::yield_until(limit, || self.has_ended.load(Relaxed));
         let mut state = self.lock();
         state.is_watched = false;
         state.left == 0 && state.failure.is_none()

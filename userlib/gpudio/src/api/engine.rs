@@ -14,7 +14,7 @@ use crate::plan::Tuning;
 use crate::settings::Settings;
 use crate::stats::{Snapshot, Transfer, published::process_snapshot};
 use crate::submit::{self, QUEUED, batch};
-use crate::sys::sync::catch_panic;
+use crate::sys::sync::report_each;
 
 /// Settings and registered buffers. Clones are cheap, and share them.
 ///
@@ -143,12 +143,7 @@ impl Engine {
         requests: Vec<Request>,
         done: impl Fn(usize, Result<Transfer>) + Send + Sync + 'static,
     ) {
-        self.submit_grouped(requests, move |results| {
-            for (index, result) in results {
-                // A panic over one result must not lose the others.
-                catch_panic(|| done(index, result));
-            }
-        });
+        self.submit_grouped(requests, move |results| report_each(results, &done));
     }
 
     /// As [`submit`](Self::submit), but `done` gets the requests that finish together in one call.

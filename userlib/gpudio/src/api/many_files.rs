@@ -16,7 +16,7 @@ use super::{Engine, File, Placement, Request};
 use crate::error::{Error, Result};
 use crate::sched::{ForEach, Waited};
 use crate::stats::Transfer;
-use crate::sys::sync::{Collector, catch_panic};
+use crate::sys::sync::{Collector, catch_panic, report_each};
 use crate::sys::usage;
 
 /// A thread's reads of up to this size form one batch, in which copies are shared and overlap reads.
@@ -106,12 +106,7 @@ impl Engine {
     ) {
         let (engine, count) = (self.clone(), reads.len());
         let read = move |run: Range<usize>| engine.read_run(&reads[run], &request);
-        let report = move |run: Range<usize>, results: Vec<_>| {
-            for (index, result) in run.zip(results) {
-                // A panic over one result must not lose the others.
-                catch_panic(|| done(index, result));
-            }
-        };
+        let report = move |run: Range<usize>, results: Vec<_>| report_each(run.zip(results), &done);
         ForEach::new(count, self.tuning(), reporting(read, report)).spawn();
     }
 
@@ -136,13 +131,9 @@ impl Engine {
         let max_open = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let (mut places, mut requests) = (Vec::new(), Vec::new());
         for (place, read) in reads.iter().enumerate() {
-            let mut opened = self.open_without_blocking(&read.path).and_then(|file| {
-                are_local &= file.facts().filesystem.is_local();
-                (file.size()? == read.file_size)
-                    .then_some(file)
-                    .ok_or_else(changed_size)
-            });
+            let mut opened = self.open_listed(read);
             if let Ok(file) = &mut opened {
+                are_local &= file.facts().filesystem.is_local();
                 // Descriptors are numbered from the lowest free one, so half are always left.
                 let may_wait = (file.0.descriptor.as_fd().as_raw_fd() as u64) < max_open / 2;
                 if reads.len() > 1 && read.placement.len() <= MAX_SHARED_READ && may_wait {
@@ -158,26 +149,22 @@ impl Engine {
         for (place, result) in places.into_iter().zip(self.run_all(requests)) {
             results[place] = result;
         }
-        for (read, result) in reads.iter().zip(&mut results) {
-            if result
-                .as_ref()
-                .is_ok_and(|transfer| transfer.bytes != read.placement.len())
-            {
-                *result = Err(changed_size());
-            }
-        }
-        (
-            results,
-            waited_if(!are_local || usage().blocks_read != blocks),
-        )
+        let results = reads.iter().zip(results).map(require_whole).collect();
+        let waited = !are_local || usage().blocks_read != blocks;
+        (results, waited_if(waited))
     }
 
-    /// A named pipe that has taken a file's place would block a plain `open`.
-    fn open_without_blocking(&self, path: &Path) -> Result<File> {
+    /// Opens a file that still has its listed size.
+    fn open_listed(&self, read: &FileRead) -> Result<File> {
+        // A named pipe that has taken the file's place would block a plain `open`.
         let mut options = OpenOptions::new();
-        let file = (options.read(true).custom_flags(libc::O_NONBLOCK)).open(path)?;
+        let file = (options.read(true).custom_flags(libc::O_NONBLOCK)).open(&read.path)?;
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        self.adopt(file)
+        let file = self.adopt(file)?;
+        if file.size()? != read.file_size {
+            return Err(changed_size());
+        }
+        Ok(file)
     }
 }
 
@@ -206,6 +193,14 @@ fn reporting<T>(
         let (results, waited) = catch_panic(|| work(run.clone())).unwrap_or_else(failed);
         report(run, results);
         waited
+    }
+}
+
+/// A short read means that the file has shrunk since it was opened.
+fn require_whole((read, result): (&FileRead, Result<Transfer>)) -> Result<Transfer> {
+    match result {
+        Ok(transfer) if transfer.bytes != read.placement.len() => Err(changed_size()),
+        result => result,
     }
 }
 

@@ -97,6 +97,29 @@ pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
+/// Calls `done` with each result. A panic over one must not lose the others.
+pub(crate) fn report_each<T>(
+    results: impl IntoIterator<Item = (usize, T)>,
+    done: impl Fn(usize, T),
+) {
+    for (index, result) in results {
+        catch_panic(|| done(index, result));
+    }
+}
+
+/// Waits until `is_ready`, or returns false after `limit`. It yields between looks, because the
+/// thread that it waits for may need this core.
+pub fn yield_until(limit: Duration, mut is_ready: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !is_ready() {
+        if start.elapsed() >= limit {
+            return false;
+        }
+        std::thread::yield_now();
+    }
+    true
+}
+
 fn relax(waited: Duration) {
     // On a crowded machine, the thread that we wait for may need this core.
     if waited > Duration::from_micros(20) {
@@ -185,10 +208,7 @@ impl<T> Oneshot<T> {
     /// Waits for a value that a thread on this very CPU makes: it yields for `limit`, and then
     /// sleeps. A thread that slept at once would often be woken on another CPU.
     pub(crate) fn take_yielding(&self, limit: Duration) -> T {
-        let start = Instant::now();
-        while !self.is_full.load(Ordering::Acquire) && start.elapsed() < limit {
-            std::thread::yield_now();
-        }
+        yield_until(limit, || self.is_full.load(Ordering::Acquire));
         self.take(Duration::ZERO)
     }
 
