@@ -8,16 +8,26 @@ import pickle
 import signal
 import struct
 import threading
+import traceback
 import weakref
 import zipfile
 import zlib
 from random import Random
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from gpudio import _versions
-from gpudio.torch import _archive_load, _frame, _pieces, checkpoint, load_archive, save_archive
+from gpudio.torch import (
+    FormatError,
+    _archive_load,
+    _frame,
+    _pieces,
+    checkpoint,
+    load_archive,
+    save_archive,
+)
 from objects import observed, random_object, records
 from support import Moved, in_child, make_fail, needs_call_numbers, small_disk
 from tensors import assert_same, bits, random
@@ -156,6 +166,25 @@ def test_a_load_fails_as_pytorchs_does(tmp_path, fault):
     with pytest.raises(theirs.type) as ours:
         load_archive(path, place)
     assert str(ours.value).splitlines()[:1] == str(theirs.value).splitlines()[:1]
+    assert str(path) in "".join(traceback.format_exception_only(ours.value))
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        (
+            safetensors.torch.save({"a": torch.ones(3)}),
+            "a safetensors file, .* load_file",
+        ),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html>", "download the model again"),
+    ],
+    ids=["safetensors", "pointer", "page"],
+)
+def test_a_file_of_another_kind_is_named_as_such(tmp_path, content, advice):
+    (tmp_path / "model.pt").write_bytes(content)
+    with pytest.raises(FormatError, match=advice):
+        load_archive(tmp_path / "model.pt")
 
 
 def test_a_failed_save_names_the_file_and_leaves_the_old_one(tmp_path):
@@ -243,8 +272,8 @@ def test_a_signal_handler_saves_its_data_during_any_save(tmp_path, monkeypatch):
 @pytest.mark.parametrize("change", ["wrapped", "another frame"])
 def test_pytorch_writes_what_gpudio_cannot_frame(tmp_path, device, monkeypatch, change):
     if change == "wrapped":
-        save = torch.serialization._save
-        monkeypatch.setattr(torch.serialization, "_save", lambda *arguments: save(*arguments))
+        inner = torch.serialization._save
+        monkeypatch.setattr(torch.serialization, "_save", lambda *arguments: inner(*arguments))
     else:
         monkeypatch.setattr(_frame, "_DESCRIPTOR", b"none")
         monkeypatch.setattr(_frame, "_frame_of_tensor", _frame._frame_of_tensor.__wrapped__)

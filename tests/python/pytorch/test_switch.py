@@ -223,7 +223,7 @@ def test_cpu_tensors_are_passed_by_unless_all_are_asked_for(tmp_path):
     assert {row["passed_by"] for row in report.json["calls"]} == {
         "the tensors are on the device cpu"
     }
-    assert report.json["processes"] == []
+    assert report.json["processes"] == [] and "--accelerate=all those" in report.done.stderr
 
 
 def test_a_plain_run_patches_nothing(tmp_path):

@@ -22,8 +22,9 @@ The private modules form layers, and each uses only its own layer and those belo
 - `_atomic_file` replaces one file in one step, and `_transaction` does so for a set of files. Both
   keep hidden files, from `_markers`, so that saves can find each other. `_output` is any file that
   is being written.
-- `_format` reads and writes safetensors headers and indexes, `_memory` tells which tensors the
-  engine can reach, and `_filesystem` wraps the calls that some file systems lack.
+- `_format` reads and writes safetensors headers and indexes, `_file_kinds` recognizes other files,
+  `_memory` tells which tensors the engine can reach, and `_filesystem` wraps the calls that some
+  file systems lack.
 """
 
 # _supported comes first, because with an old PyTorch the other modules would fail less clearly.

@@ -5,6 +5,7 @@ PyTorch's own code for it, with three of that code's global names bound to the m
 PyTorch's module stays as it is, and so do its unpickling and its rules for `weights_only`.
 """
 
+import contextlib
 import os
 import pickletools
 import re
@@ -21,6 +22,8 @@ from .. import _native
 from .._paths import StrPath, local_path
 from .._versions import unknown_release
 from ._archive import FileRange
+from ._file_kinds import ARCHIVE, HEAD_BYTES, mistaken_for
+from ._format import FormatError
 from ._memory import storage_bytes
 from ._progress import progress_bar
 from ._reader import Reader
@@ -53,12 +56,31 @@ def load_archive(
         options: the other arguments of `torch.load`, such as `weights_only`.
 
     Raises:
+        FormatError: the file is of another known kind, such as safetensors.
         ValueError: `filename` is a URL.
         OSError: the file could not be read. The errors of `torch.load` apply too.
     """
     path = local_path(filename)
-    with progress_bar(progress, "read", Path(path), os.path.getsize(path)):
-        return Load(unhooked(serialization.load), takes_cpu=True).run(path, map_location, **options)
+    load = Load(unhooked(serialization.load), takes_cpu=True)
+    try:
+        with progress_bar(progress, "read", Path(path), os.path.getsize(path)):
+            return load.run(path, map_location, **options)
+    except Exception as error:
+        _explain(error, path)
+        raise
+
+
+def _explain(error: Exception, path: str) -> None:
+    """Names the file in a failure of PyTorch's, or raises FormatError if it is of another kind.
+
+    For such a file, PyTorch would advise turning `weights_only` off.
+    """
+    if os.fsdecode(path) not in str(error):
+        error.add_note(f"while loading {path}")
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if fault := mistaken_for(ARCHIVE, file.read(HEAD_BYTES)):
+                raise FormatError(f"{path} {fault}") from None
 
 
 class Load:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import _native
+from ._file_kinds import HEAD_BYTES, SAFETENSORS, mistaken_for
 
 try:
     from safetensors import SafetensorError as SafetensorError
@@ -27,22 +27,8 @@ class FormatError(SafetensorError, ValueError):  # type: ignore[misc,unused-igno
 _MAX_JSON = 100_000_000
 # A file starts with the length of its JSON header, in this many bytes.
 _LENGTH_BYTES = 8
-# This much of a file's start is enough to recognize the other formats below.
-_HEAD_BYTES = 512
 # Under this key, an index's metadata identifies the unsharded file that the index replaces.
 _REPLACES = "gpudio_replaces"
-_PICKLE = "is from torch.save, not a safetensors file: load it with torch.load"
-# People mistake these kinds of file for models. Each pattern matches the start of one, and maps to
-# the error message for it.
-_OTHER_FORMATS = {
-    rb"PK\x03\x04.*/data\.pkl": _PICKLE,
-    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46": _PICKLE,
-    rb"PK\x03\x04": "is a zip archive, not a safetensors file: unpack it",
-    rb"GGUF": "is a GGUF model, not a safetensors file: convert it",
-    rb"version ": "is a Git LFS pointer: fetch the model with `git lfs pull`",
-    rb"\x00\x05\x16\x07": "holds what macOS notes about another file: leave out its '._'",
-    rb"(?i)\s*<(!doctype|html)": "is a web page, not a safetensors file: download the model again",
-}
 _TORCH_NAMES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -90,10 +76,11 @@ def read_metadata(file: _native.File) -> dict[str, str] | None:
 
 def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, Entry]:
     """As `read_header`, for `size` bytes of which `read` gives a count at an offset."""
-    head = read(_HEAD_BYTES, 0)
+    head = read(HEAD_BYTES, 0)
     length = int.from_bytes(head[:_LENGTH_BYTES], "little")
     start = _LENGTH_BYTES + length
-    _refuse_other_format(path, head)
+    if fault := mistaken_for(SAFETENSORS, head):
+        raise FormatError(f"{path} {fault}")
     if length > _MAX_JSON:
         raise FormatError(
             f"{path} is not a safetensors file: its header would have {length} bytes, "
@@ -110,17 +97,6 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> di
         fault = "is truncated" if end > size else "has data beyond its tensors"
         raise FormatError(f"{path} {fault}: the header describes {end} bytes, but there are {size}")
     return {name: (code, shape, start + offset) for name, code, shape, offset, _ in tensors}
-
-
-def _refuse_other_format(path: Path, head: bytes) -> None:
-    """Raises FormatError, with advice, if `head` is the start of a known other kind of file."""
-    # A safetensors file starts with a length under 4 GiB and a "{". The low bytes of that length
-    # may look like another format's signature by chance.
-    if head[_LENGTH_BYTES - 4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{":
-        return
-    for pattern, message in _OTHER_FORMATS.items():
-        if re.match(pattern, head, re.DOTALL):
-            raise FormatError(f"{path} {message}")
 
 
 def empty_like(path: Path, name: str, entry: Entry, device: torch.device) -> torch.Tensor:
@@ -195,8 +171,8 @@ def _read_json(path: Path) -> dict[str, object]:
     try:
         index = json.loads(text)
     except (ValueError, RecursionError) as error:
-        _refuse_other_format(path, text[:_HEAD_BYTES])
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
+        fault = mistaken_for(SAFETENSORS, text[:HEAD_BYTES]) or f"is not valid JSON: {error}"
+        raise FormatError(f"{path} {fault}") from None
     return index if isinstance(index, dict) else {}
 
 
