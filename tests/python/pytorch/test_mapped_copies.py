@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import gc
+import math
 import mmap
 import os
+import subprocess
+import time
 from random import Random
 
 import pytest
 import safetensors.torch
 import torch
-from gpudio.torch import _mappings
+from gpudio.torch import _mappings, _pagemap
 from gpudio.torch._mapped_copies import MappedCopies
-from support import Moved, in_child
+from support import Moved, in_child, python
 from tensors import assert_same, random
 
 READ = {
@@ -33,6 +36,12 @@ COPIED = {
     ],
     "negated": lambda weight: weight._neg_view(),
 }
+
+
+@pytest.fixture(autouse=True)
+def files_are_old(monkeypatch):
+    """The tests' own files are read on an overlay too."""
+    monkeypatch.setattr(_mappings, "_program_start", lambda: math.inf)
 
 
 @pytest.mark.parametrize("case", READ | COPIED)
@@ -82,7 +91,8 @@ def test_a_move_gives_what_it_gave(tmp_path, device, case, dtype):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_view_is_read_unless_one_of_its_pages_was_written(tmp_path, seed):
+def test_a_view_is_read_unless_one_of_its_pages_was_written(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(_pagemap, "_PAGES_PER_READ", 3)
     dice, whole = Random(seed), mapped(tmp_path / "file", random(1 << 19, dtype=torch.uint8))
     whole[: dice.randrange(len(whole))].sum()
     written = dice.sample(range(len(whole)), 3)
@@ -138,7 +148,7 @@ def test_memory_that_is_no_private_mapping_of_a_file_is_copied(tmp_path):
 
 def test_a_pagemap_that_shows_nothing_is_not_believed(tmp_path, monkeypatch):
     tensor = mapped(tmp_path / "file", torch.rand(9000)).add_(1)
-    monkeypatch.setattr(_mappings.os, "pread", lambda _fd, size, _offset: bytes(size))
+    monkeypatch.setattr(_pagemap.os, "pread", lambda _fd, size, _offset: bytes(size))
     assert not copied(tensor)
 
 
@@ -154,3 +164,85 @@ def test_autograd_sees_a_copy(tmp_path):
     assert mode.served_bytes == source.nbytes
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("change", ["another file", "replaced file", "another part"])
+def test_what_is_mapped_at_the_same_address_later_is_told_apart(tmp_path, change):
+    mode, size, addresses = MappedCopies(), 1 << 16, []
+    (tmp_path / "parts").write_bytes(b"".join(bytes([number]) * size for number in range(4)))
+    for number in range(4):
+        path, offset = tmp_path / "parts", number * size
+        if change != "another part":
+            path, offset = tmp_path / (str(number) if change == "another file" else "file"), 0
+            path.unlink(missing_ok=True)
+            path.write_bytes(bytes([number]) * size)
+        with open(path, "rb") as file:
+            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
+        with memory:
+            tensor = torch.frombuffer(memory, dtype=torch.uint8)
+            addresses.append(tensor.data_ptr())
+            assert copied(tensor, mode) == (change != "another part")
+    assert len(set(addresses)) < len(addresses)
+
+
+def test_a_mapping_from_before_an_overlays_copy_keeps_its_values(tmp_path):
+    for name in ("lower", "upper", "work", "merged"):
+        (tmp_path / name).mkdir()
+    for name in ("kept", "rewritten"):
+        torch.save(torch.ones(9000), tmp_path / "lower" / name)
+    layers = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    merged = tmp_path / "merged"
+    if subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", merged]).returncode:
+        pytest.skip("cannot mount an overlay")
+    program = """if 1:
+        import os, sys, time, torch
+        from gpudio.torch._mapped_copies import MappedCopies
+
+        os.chdir(sys.argv[1])
+        tensors = [torch.load(name, mmap=True) for name in ("kept", "rewritten")]
+        torch.save(torch.zeros(9000), "rewritten")
+        time.sleep(0.05)
+        if os.fork():
+            os.wait()
+        with MappedCopies() as mode:
+            sums = [int(torch.empty(9000).copy_(tensor).sum()) for tensor in tensors]
+        print(*sums, mode.served_bytes)
+    """
+    try:
+        # A process's start is known only to a hundredth of a second.
+        time.sleep(0.05)
+        done = python(program, merged)
+    finally:
+        subprocess.run(["umount", merged], check=True)
+    assert done.stdout.splitlines() == ["9000 9000 36000"] * 2, done.stderr
+
+
+def test_a_copy_onto_itself_is_left_to_pytorch(tmp_path):
+    tensor = mapped(tmp_path / "file", torch.rand(9000))
+    with MappedCopies() as mode:
+        tensor.copy_(tensor)
+    assert mode.served_bytes == 0 and copied(tensor)
+
+
+def test_targets_that_a_read_must_not_fill(tmp_path):
+    class Own(torch.Tensor):
+        pass
+
+    source = mapped(tmp_path / "file", torch.rand(9000))
+    with torch.inference_mode():
+        frozen = torch.empty(9000)
+    with MappedCopies() as mode, pytest.raises(RuntimeError, match="inference tensor"):
+        frozen.copy_(source)
+    with mode:
+        assert torch.equal(torch.empty(9000).as_subclass(Own).copy_(source), source)
+    assert mode.served_bytes == 0 and not copied(source, MappedCopies(takes_cpu=False))
+
+
+def test_an_alarm_is_not_taken_for_a_failure(tmp_path, monkeypatch):
+    def alarm(*_):
+        raise TimeoutError
+
+    source = mapped(tmp_path / "file", torch.rand(9000))
+    monkeypatch.setattr(_mappings, "region_at", alarm)
+    with pytest.raises(TimeoutError):
+        copied(source)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from gpudio.torch import Shard, checkpoint, load_file, save_file
+from gpudio.torch._mapped_copies import MappedCopies
 from support import Moved
 
 pytestmark = [
@@ -44,6 +45,17 @@ def test_a_load_waits_for_kernels_on_recycled_memory(tmp_path):
     loaded = load_file(tmp_path / "m", 0)["w"]
     assert loaded.data_ptr() == address
     assert loaded.eq(1).all()
+
+
+def test_a_mapped_copy_follows_kernels_and_is_complete_for_any_stream(tmp_path):
+    torch.save(torch.ones(SIZE), tmp_path / "m")
+    source, half = torch.load(tmp_path / "m", mmap=True), torch.zeros(SIZE, device="cuda").half()
+    with MappedCopies() as mode:
+        whole = filled_late(9, torch.zeros(SIZE, device="cuda")).copy_(source)
+        filled_late(9, half).copy_(source)
+    assert torch.cuda.current_stream().query()
+    assert whole.eq(1).all() and half.eq(1).all()
+    assert mode.served_bytes == 2 * source.nbytes or "overlay" in str(mode.reasons)
 
 
 def test_futures_follow_kernels_without_blocking(tmp_path):

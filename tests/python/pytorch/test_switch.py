@@ -152,8 +152,14 @@ def test_a_mapped_model_is_read_when_it_moves(tmp_path, device):
     assert report.served("Module.load_state_dict") == 5 << 20
     assert report.reasons("Module.to") == {
         "it converts torch.float32 to torch.float64",
-        "a tensor is not as it lies in a mapped file",
+        "a tensor is not mapped from a file, or has been changed",
     }
+
+
+def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
+    report = compare(tmp_path, "observed_modules", device)
+    assert report.reasons("Module.to") == {"a tracer, a mode or a wrapper sees its copies"}
+    assert report.served("Module.load_state_dict") == 1 << 20
 
 
 @needs("transformers")
@@ -202,9 +208,9 @@ def test_diffusers(tmp_path, device):
     assert report.served("safetensors.save_file") == 2 * size
     assert 3 * size > report.moved("read", device) == report.served("diffusers.from_pretrained")
     assert report.moved("read", device) > 2.7 * size
-    assert report.reasons("diffusers.from_pretrained") == {
+    assert report.reasons("diffusers.from_pretrained") - {"CPU tensors share their memory"} == {
         "it converts torch.float32 to torch.float64",
-        "a tensor is not as it lies in a mapped file",
+        "a tensor is not mapped from a file, or has been changed",
     }
 
 
@@ -312,6 +318,36 @@ def test_a_signal_handler_may_save_and_load_during_a_save(tmp_path):
     files = tmp_path / "file", tmp_path / "by the handler"
     report = Report(tmp_path, ["--accelerate=all"], "-c", program, *files)
     assert torch.load(files[1]).sum() == 7000 and report.served("torch.save") == 12_000
+
+
+@pytest.mark.parametrize("failure", ["KeyboardInterrupt", "TimeoutError", "Preempted"])
+def test_a_signal_handlers_exception_reaches_the_program(tmp_path, failure):
+    program = f"""if 1:
+        import itertools, sys, torch, gpudio.torch._frame as frame, gpudio.torch._writer as writer
+
+        class Preempted(RuntimeError):
+            pass
+
+        def interrupt(owner, name, at):
+            calls, original = itertools.count(), getattr(owner, name)
+
+            def call(*arguments):
+                if next(calls) == at:
+                    setattr(owner, name, original)
+                    raise {failure}
+                return original(*arguments)
+
+            setattr(owner, name, call)
+
+        for place in [(frame.Sink, "write", at) for at in range(30)] + [(writer, "crc32s", 0)]:
+            interrupt(*place)
+            try:
+                torch.save(torch.ones(1000), sys.argv[1])
+            except {failure}:
+                continue
+            sys.exit(f"lost at {{place}}")
+    """
+    Report(tmp_path, ["--accelerate=all"], "-c", program, tmp_path / "file")
 
 
 def test_the_call_serves_earlier_imports_and_later_children(tmp_path):

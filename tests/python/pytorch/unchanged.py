@@ -247,6 +247,46 @@ def modules():
     yield outcome(lambda: compiled(torch.ones(512, device=DEVICE)).detach())
 
 
+def observed_modules():
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def holding(tensor):
+        (model := torch.nn.Module()).register_buffer("w", tensor)
+        return model
+
+    def state():
+        return torch.load(OTHER / "file", mmap=True)
+
+    def moving():
+        model = holding(state()["w"])
+        return lambda x: x + model.to(DEVICE, torch.half).w
+
+    class Widening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, _, args=(), kwargs=None):
+            args = [torch.bfloat16 if one is torch.half else one for one in args]
+            return func(*args, **kwargs or {})
+
+    torch.save({"w": random(1 << 18).nan_to_num(1, 1, 1).clamp(-9, 9)}, FOLDER / "file")
+    zeros = torch.zeros(1 << 18, device=DEVICE)
+    yield outcome(make_fx(moving())(zeros), zeros)
+    yield outcome(torch.jit.trace(moving(), zeros, check_trace=False), zeros)
+    yield outcome(torch.func.functionalize(moving()), zeros)
+    move, model, saved = moving(), holding(zeros.clone()), state()
+    with Widening():
+        result = move(zeros)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model.load_state_dict(saved)
+    yield described({"widened": result, "faked": model.w})
+    compiled, seen = torch.compile(lambda x: x.to(torch.half), backend="eager", fullgraph=True), []
+    model.register_load_state_dict_post_hook(lambda model, _: seen.append(compiled(model.w)))
+    model.load_state_dict(saved)
+    yield digest(observed(seen))
+    calls, to = [], torch.Tensor.to
+    torch.Tensor.to = lambda *arguments: calls.append(1) or to(*arguments)
+    yield digest(observed(moving()(zeros))), len(calls)
+
+
 def tensor_parallel():
     model = tiny_model("mixtral")
     model.save_pretrained(FOLDER / "apart")
@@ -337,8 +377,10 @@ def diffusers_calls():
     state["conv_in.weight"].mul_(2)
     state["conv_in.bias"].data = torch.ones(32)
     state["time_embedding.linear_2.weight"].data.add_(1)
+    state["conv_norm_out.bias"] = state["conv_norm_out.weight"]
     loading.load_model_dict_into_meta(model.float(), state, device_map={"": DEVICE})
     yield described(model.state_dict())
+    yield model.conv_norm_out.bias.data_ptr() == model.conv_norm_out.weight.data_ptr()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
+from .._interruptions import is_interruption
 from .._paths import absolute
 from .._versions import unknown_release
 from ._patching import replace_everywhere
@@ -86,7 +87,12 @@ def served_path(path: object) -> str:
 
 
 def write_failure(error: Exception) -> str:
-    """Returns the reason to count for a save that gpudio has tried in vain."""
+    """Returns the reason to count for a save that gpudio has tried in vain.
+
+    An exception from the program's signal handler is raised again instead.
+    """
+    if is_interruption(error):
+        raise error
     return f"gpudio could not write: {getattr(error, 'strerror', None) or error}"
 
 

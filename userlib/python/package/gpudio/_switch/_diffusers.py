@@ -5,6 +5,7 @@ mapped. The second reads them from their file instead, if nothing has changed th
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,16 +61,19 @@ class _State(dict[str, Any]):
 
     def _groups(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Yields the next tensors, with the reads that can replace some of them."""
-        from ..torch._mappings import Mappings
+        from ..torch._mappings import Mappings, may_be_mapped
         from ._reads import MAX_GROUP_BYTES, MAX_GROUP_READS, read_of_mapped
 
         mappings, tensors, reads, size = Mappings(), {}, {}, 0
+        users = Counter(one.untyped_storage() for one in self.values() if may_be_mapped(one))
         for name, tensor in super().items():
             tensors[name] = tensor
             try:
                 if name in self._model_state:
-                    reads[name] = read_of_mapped(mappings, tensor, *self._target(name, tensor))
-                    size += reads[name].size
+                    read = read_of_mapped(mappings, tensor, *self._target(name, tensor))
+                    if read.device.type == "cpu" and users[tensor.untyped_storage()] > 1:
+                        raise PassBy("CPU tensors share their memory")
+                    reads[name], size = read, size + read.size
             except PassBy as refusal:
                 count(_CALL, passed_by=str(refusal))
             if size >= MAX_GROUP_BYTES or len(reads) >= MAX_GROUP_READS:

@@ -30,9 +30,7 @@ class _Group:
             return True
 
     def run(self) -> None:
-        # Only the futures may keep the tensors: the library frees those that it has merged.
-        with self._lock:
-            waiting, self._waiting, self._has_started = self._waiting, [], True
+        waiting = [one for one in self._take() if one[1].set_running_or_notify_cancel()]
         try:
             tensors = read_together(self._call, [read for read, _ in waiting])
         except BaseException as failure:
@@ -42,6 +40,18 @@ class _Group:
             for (_, future), tensor in zip(waiting, tensors, strict=True):
                 future.set_result(tensor)
 
+    def cancel(self) -> None:
+        """Cancels the reads that have not started."""
+        for _, future in self._take():
+            future.cancel()
+
+    def _take(self) -> list[tuple[Read, Future[torch.Tensor]]]:
+        # The group must not hold its results: once transformers has stacked a layer's experts into
+        # one tensor, it counts on their memory being freed.
+        with self._lock:
+            waiting, self._waiting, self._has_started = self._waiting, [], True
+        return waiting
+
 
 _latest = WeakKeyDictionary[Executor, _Group]()
 
@@ -50,8 +60,9 @@ def submit(pool: Executor, call: str, read: Read) -> Future[torch.Tensor]:
     """Has a thread of `pool` run a read, and counts that for `call`."""
     future, group = Future[torch.Tensor](), _latest.get(pool)
     if group is None or not group.add(read, future):
-        group = _Group(call)
-        group.add(read, future)
-        pool.submit(group.run)
-        _latest[pool] = group
+        new = _Group(call)
+        new.add(read, future)
+        # A pool that shuts down may drop the job.
+        pool.submit(new.run).add_done_callback(lambda _: new.cancel())
+        _latest[pool] = new
     return future

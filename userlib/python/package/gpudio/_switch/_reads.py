@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..torch._mappings import NOT_MAPPED, Mappings
+from ..torch._mappings import Mappings, NotMappedError
 from ..torch._memory import MIB, converts_alike, synchronize_streams
 from ..torch._reader import Reader, Stored
 from ._calls import PassBy, count
@@ -19,7 +19,10 @@ MAX_GROUP_READS = 256
 
 
 def _limit_conversions() -> None:
-    """A conversion takes up to 96 MiB of scratch memory, so only two run at once."""
+    """Lets two conversions run at once, as each takes up to 96 MiB of scratch memory.
+
+    A forked child starts anew, since it lacks the threads that held the semaphore.
+    """
     global _conversions
     _conversions = threading.Semaphore(2)
 
@@ -88,9 +91,10 @@ def read_of_mapped(
     mappings: Mappings, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None
 ) -> Read:
     """Describes the read that gives what `tensor.to(device, dtype)` would, or raises `PassBy`."""
-    stored = mappings.locate(tensor)
-    if stored is None:
-        raise PassBy(NOT_MAPPED)
+    try:
+        stored = mappings.locate(tensor)
+    except NotMappedError as refusal:
+        raise PassBy(str(refusal)) from None
     usual = torch.empty(tensor.shape, device="meta").stride()
     if tensor.stride() != usual or tensor.requires_grad or type(tensor) is not torch.Tensor:
         raise PassBy("a tensor is not plain and contiguous")

@@ -56,8 +56,8 @@ def _save(
     except (PassBy, UnknownFrameError) as refusal:
         reason = str(refusal)
     except Exception as error:
-        # The older file may be gone by now. PyTorch may yet succeed, whatever has failed here, and
-        # else raises the exception that the program expects.
+        # The older file may be gone by now. PyTorch may yet succeed, and else raises the exception
+        # that the program expects.
         reason = write_failure(error)
     else:
         return count("torch.save", sum(storage.nbytes() for storage in pickled.storages))

@@ -58,7 +58,9 @@ def _hook(name: str, sources: Callable[..., Iterable[object]]) -> None:
 def _copies(call: str, sources: Callable[..., Iterable[object]], args: Any, kwargs: Any) -> Any:
     """Returns a `MappedCopies` if the call has tensors for it, and else None."""
     try:
-        tensors = [one for one in sources(*args, **kwargs) if _is_large(one)]
+        # No mode of the program's sees these looks at its tensors.
+        with torch._C.DisableTorchFunction():
+            tensors = [one for one in sources(*args, **kwargs) if _may_be_worth_a_read(one)]
     except (AttributeError, TypeError):
         # The original says what is wrong with the arguments.
         return None
@@ -69,15 +71,26 @@ def _copies(call: str, sources: Callable[..., Iterable[object]], args: Any, kwar
     except PassBy as refusal:
         count(call, passed_by=str(refusal))
         return None
-    from ..torch._mapped_copies import MappedCopies
-    from ..torch._mappings import may_be_mapped
+    from ..torch._mapped_copies import MappedCopies, is_observed
 
-    if not any(map(may_be_mapped, tensors)):
+    if is_observed():
+        count(call, passed_by="a tracer, a mode or a wrapper sees its copies")
         return None
-    return MappedCopies(min_bytes=_MIN_BYTES, takes_cpu=_calls.tensors == "all")
+    copies = MappedCopies(min_bytes=_MIN_BYTES, takes_cpu=_calls.tensors == "all")
+    if any(map(copies.locate, tensors)):
+        copies.reasons.clear()
+        return copies
+    for reason in copies.reasons:
+        count(call, passed_by=reason)
+    return None
 
 
-def _is_large(value: object) -> bool:
-    is_plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter
-    tensor: Any = value
-    return is_plain and tensor.is_cpu and tensor.numel() * tensor.itemsize >= _MIN_BYTES
+def _may_be_worth_a_read(value: Any) -> bool:
+    """A test that needs no engine, since most calls have no mapped tensor."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.is_cpu
+        and value.numel() * value.itemsize >= _MIN_BYTES
+        and torch._C._has_storage(value)
+        and not value.untyped_storage().resizable()
+    )

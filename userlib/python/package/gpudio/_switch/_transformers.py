@@ -18,7 +18,7 @@ from ._calls import PassBy, count, install_hook, require_engine, served_device
 from ._safetensors_open import originals
 
 _CALL = "transformers.from_pretrained"
-# Each load has a pool of its own.
+# Each load has a pool of its own, so under that key its mapped files close when the load ends.
 _mappings = WeakKeyDictionary[ThreadPoolExecutor, Any]()
 
 
@@ -61,7 +61,9 @@ def _spawn_materialize(
         if isinstance(tensor, Slice):
             return submit(thread_pool, _CALL, tensor.plan([...], target, dtype))
         # The tensors of a `.bin` file are mapped. For the CPU, transformers leaves them so.
-        if isinstance(tensor, torch.Tensor) and (target.type != "cpu" or dtype != tensor.dtype):
+        if isinstance(tensor, torch.Tensor) and (
+            target.type != "cpu" or dtype not in (None, tensor.dtype)
+        ):
             mappings = _mappings.setdefault(thread_pool, Mappings())
             return submit(thread_pool, _CALL, read_of_mapped(mappings, tensor, target, dtype))
     if not isinstance(tensor, Slice):

@@ -16,7 +16,7 @@ The private modules form layers, and each uses only its own layer and those belo
   in files from `_records`, `_files` and `_tar_shards`, which build on `_source`.
 - `_model_folder`, `_shard_folder` and `_checkpoint_folder` know the names of a folder's files.
   `_archive` and `_frame` know how `torch.save` stores a tensor, and `_rebinding` runs its code.
-- `_mappings` finds the file of a mapped tensor.
+- `_mappings` finds the file of a mapped tensor, from what `_pagemap` learns from the kernel.
 - `_reader` and `_writer` turn tensors into batches of requests for the engine. `_pieces` lets
   threads copy or checksum them, and `_progress` shows how far they are.
 - `_atomic_file` replaces one file in one step, and `_transaction` does so for a set of files. Both

@@ -4,11 +4,13 @@ PyTorch writes the frame itself, as under `skip_data`, and leaves the storages' 
 CRC stands twice in a zip file: in a descriptor right after the data, and in the directory.
 """
 
+import contextlib
 import functools
 import pickle
 import struct
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import serialization
@@ -117,8 +119,15 @@ def save_without_data(
     """
     skipping = types.SimpleNamespace(skip_data=True)
     save = rebound(serialization._save, _serialization_tls=skipping)
-    with serialization._open_zipfile_writer(sink) as archive:  # type: ignore[arg-type]
-        save(obj, archive, pickle_module, protocol, False)
+    writer: Any = serialization._open_zipfile_writer(sink)  # type: ignore[arg-type]
+    try:
+        save(obj, writer.__enter__(), pickle_module, protocol, False)
+    except BaseException:
+        # After Ctrl-C within a call of the sink, the writer fails to close, which would hide that.
+        with contextlib.suppress(RuntimeError):
+            writer.__exit__()
+        raise
+    writer.__exit__()
 
 
 def can_make_frames() -> bool:

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
-from ._mappings import NOT_MAPPED, Mappings, may_be_mapped
+from ._mappings import Mappings, NotMappedError, may_be_mapped
 from ._memory import converts_alike, synchronize_streams
 from ._reader import Reader, Stored
+
+_COPY, _TO, _CUDA = _METHODS = [vars(torch._C.TensorBase)[name] for name in ("copy_", "to", "cuda")]
 
 
 class MappedCopies(TorchFunctionMode):
@@ -32,52 +35,60 @@ class MappedCopies(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
-        if func is torch.Tensor.copy_ and len(args) > 1 and self.wants(args[1]):
-            result = self._copy(args[0], args[1])
-        elif func is torch.Tensor.to and not kwargs and self.wants(args[0]):
-            result = self._move(*args)
-        elif func is torch.Tensor.cuda and not kwargs and len(args) == 2 and self.wants(args[0]):
-            result = self._move(args[0], _gpu(args[1]))
+        if not torch.compiler.is_compiling() and func in _METHODS and not is_observed():
+            if func is _COPY and len(args) > 1:
+                result = self._copy(args[0], args[1])
+            elif func is _TO and len(args) in (3, 4) and not kwargs:
+                # `Module.to` passes a device, a dtype and `non_blocking`. None means no change.
+                result = self._move(args[0], args[1], args[2])
+            elif func is _CUDA and len(args) == 2 and not kwargs and (gpu := _gpu(args[1])):
+                result = self._move(args[0], gpu, None)
         return func(*args, **kwargs) if result is None else result
 
-    def wants(self, source: Any) -> bool:
-        """Whether a copy of this value may be worth a read."""
-        return may_be_mapped(source) and source.nbytes >= self._min_bytes and not _is_traced(source)
-
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor | None:
-        if not _takes_reads(target) or target.shape != source.shape:
+    def locate(self, source: Any) -> Stored | None:
+        """Returns the place of a tensor that is worth a read."""
+        if not may_be_mapped(source) or source.nbytes < self._min_bytes:
             return None
-        if (stored := self._locate(source, target.device, target.dtype)) is None:
+        try:
+            return self._mappings.locate(source)
+        except NotMappedError as refusal:
+            self.reasons.add(str(refusal))
+            return None
+
+    def _copy(self, target: torch.Tensor, source: Any) -> torch.Tensor | None:
+        if not _takes_reads(target) or not may_be_mapped(source) or target.shape != source.shape:
+            return None
+        # PyTorch skips a copy onto itself, and refuses one that overlaps.
+        if target.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
+            return None
+        if (stored := self._source(source, target.device, target.dtype)) is None:
             return None
         torch.autograd.graph.increment_version(target)
         return self._read(stored, target)
 
-    def _move(self, source: torch.Tensor, *arguments: Any) -> torch.Tensor | None:
-        """Serves the form of `to` that `Module.to` uses: a device, a dtype and `non_blocking`."""
-        if not 0 < len(arguments) <= 3 or not isinstance(arguments[0], torch.device | None):
+    def _move(self, source: torch.Tensor, device: object, dtype: object) -> torch.Tensor | None:
+        if not may_be_mapped(source) or not source.is_contiguous():
             return None
-        device, dtype, *_ = *arguments, None
-        device, dtype = device or source.device, dtype or source.dtype
+        device = source.device if device is None else device
+        dtype = source.dtype if dtype is None else dtype
+        if not isinstance(device, torch.device) or not isinstance(dtype, torch.dtype):
+            return None
         is_copy = device.type != "cpu" or dtype != source.dtype
-        if not is_copy or not isinstance(dtype, torch.dtype) or not source.is_contiguous():
+        if not is_copy or (stored := self._source(source, device, dtype)) is None:
             return None
-        if (stored := self._locate(source, device, dtype)) is None:
-            return None
-        target = torch.empty_like(source, dtype=dtype, device=device)
-        return self._read(stored, target) if _takes_reads(target) else None
+        return self._read(stored, torch.empty_like(source, dtype=dtype, device=device))
 
-    def _locate(
+    def _source(
         self, source: torch.Tensor, device: torch.device, dtype: torch.dtype
     ) -> Stored | None:
         """Returns the source's place if a read from there gives what the copy would."""
         is_gpu = device.type == "cuda" and torch.version.cuda
-        if not is_gpu and not (device.type == "cpu" and self._takes_cpu):
+        if not (is_gpu or (device.type == "cpu" and self._takes_cpu)) or _needs_gradient(source):
             return None
-        if not converts_alike(source.dtype, dtype):
+        stored = self.locate(source)
+        if stored is not None and not converts_alike(source.dtype, dtype):
             self.reasons.add(f"it converts {source.dtype} to {dtype}")
             return None
-        if (stored := self._mappings.locate(source)) is None:
-            self.reasons.add(NOT_MAPPED)
         return stored
 
     def _read(self, stored: Stored, target: torch.Tensor) -> torch.Tensor:
@@ -89,17 +100,27 @@ class MappedCopies(TorchFunctionMode):
         return target
 
 
-def _gpu(device: object) -> object:
-    """Returns the device that an argument of `cuda` names, or else no device."""
-    if device is None:
-        return torch.device("cuda")
+def is_observed() -> bool:
+    """Whether a tracer, a transform, another mode or a wrapper must see each copy happen."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(mode) not in (DeviceContext, MappedCopies) for mode in modes)
+        or [torch.Tensor.copy_, torch.Tensor.to, torch.Tensor.cuda] != _METHODS
+    )
+
+
+def _gpu(device: Any) -> torch.device | None:
+    """Returns the GPU that an argument of `cuda` names, if it names one."""
     with contextlib.suppress(RuntimeError, TypeError):
-        if (named := torch.device(device)).type == "cuda":  # type: ignore[call-overload]
-            return named
-    return False
+        named = torch.device("cuda" if device is None else device)
+        return named if named.type == "cuda" else None
+    return None
 
 
-def _is_traced(tensor: torch.Tensor) -> bool:
+def _needs_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
@@ -108,7 +129,7 @@ def _takes_reads(target: torch.Tensor) -> bool:
     return (
         type(target) in (torch.Tensor, torch.nn.Parameter)
         and target.layout == torch.strided
-        and not (target.is_nested or _is_traced(target))
+        and not (target.is_nested or _needs_gradient(target))
         and torch._C._has_storage(target)
         and (torch.is_inference_mode_enabled() or not target.is_inference())
     )

@@ -1,14 +1,14 @@
 """Finds the place in a file of a CPU tensor that is mapped from it, and has not been changed.
 
-safetensors and `torch.load(mmap=True)` map their files privately. The kernel copies such a page at
-the first write to it, by whatever means, and `/proc/self/pagemap` tells a copy from the file's own
-page. So a tensor without a copied page has exactly the file's bytes.
+safetensors and `torch.load(mmap=True)` map whole files, privately. A tensor in such a mapping has
+exactly its file's bytes as long as the program has written to none of its pages.
 """
 
-import contextlib
+import ctypes
 import mmap
 import os
 import stat
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,66 +17,78 @@ import torch
 
 from .. import _native
 from .._file import open_native
+from .._interruptions import is_interruption
+from ._pagemap import Region, is_uncopied, region_at
 from ._reader import Stored, span
 
-# A page has 64 little-endian bits in the pagemap, and these are in their last byte.
-_ENTRY_BYTES = 8
-_PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20
-_UNCOPIED = bytes(top for top in range(256) if top & _OF_FILE or not top & (_PRESENT | _SWAPPED))
-_PAGES_PER_READ = 1 << 16
 _MAX_OPEN_FILES = 64
+_OVERLAYFS_MAGIC = 0x794C7630
+# A process has this flag from its fork until its exec.
+_PF_FORKNOEXEC = 0x40
+_NOT_MAPPED = "a tensor is not mapped from a file, or has been changed"
 
-NOT_MAPPED = "a tensor is not as it lies in a mapped file"
+
+class NotMappedError(Exception):
+    """It is not certain that a file has a tensor's values. The text says why."""
 
 
-class _Region(NamedTuple):
-    """A line of `/proc/self/maps`."""
+class _Mapping(NamedTuple):
+    region: Region
+    file: _native.File | str
+    """The open file, or the reason why it must not be read."""
 
-    addresses: range
-    is_private: bool
-    offset: int
-    inode: tuple[bytes, bytes]
-    """The device and the number, as that list gives them. `stat` may give others on an overlay."""
-    path: Path
+    def is_current(self) -> bool:
+        """Whether the addresses still hold this file. The program may have mapped another there."""
+        return self.region.is_listed() and (
+            isinstance(self.file, str)
+            or os.path.samestat(os.stat(self.region.path), os.fstat(self.file.fileno()))
+        )
 
 
 class Mappings:
     """Locates mapped tensors for one load. Until it is dropped, it holds their files open."""
 
     def __init__(self) -> None:
-        # Each region comes with a storage in it, so that no other file can take its addresses.
-        self._known = deque[tuple[_Region, _native.File | None, object]](maxlen=_MAX_OPEN_FILES)
+        self._known = deque[_Mapping](maxlen=_MAX_OPEN_FILES)
 
-    def locate(self, tensor: torch.Tensor) -> Stored | None:
-        """Returns where a file has the tensor's values, or None if that is not certain."""
+    def locate(self, tensor: torch.Tensor) -> Stored:
+        """Returns where a file has the tensor's values, or raises `NotMappedError`."""
         if not may_be_mapped(tensor):
-            return None
-        layout = torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-        )
+            raise NotMappedError(_NOT_MAPPED)
+        shape, strides = tensor.shape, tensor.stride()
+        layout = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
         start, size = tensor.data_ptr(), span(layout)
-        with contextlib.suppress(OSError, LookupError, _native.Error):
-            if _is_uncopied(start, size):
-                region, file = self._region_of(tensor)
-                if file is not None and start + size <= region.addresses.stop:
-                    offset = region.offset + start - region.addresses.start
-                    return Stored(file, region.path, offset, layout)
-        return None
+        try:
+            mapping = self._mapping_at(start) if is_uncopied(start, size) else None
+        except OSError as error:
+            if is_interruption(error):
+                raise
+            raise NotMappedError(f"the mappings cannot be examined: {error}") from None
+        if mapping is None or start + size > mapping.region.addresses.stop:
+            raise NotMappedError(_NOT_MAPPED)
+        region, file = mapping
+        if isinstance(file, str):
+            raise NotMappedError(file)
+        return Stored(file, Path(region.path), start - region.addresses.start, layout)
 
-    def _region_of(self, tensor: torch.Tensor) -> tuple[_Region, _native.File | None]:
-        address = tensor.data_ptr()
-        for region, file, _ in self._known:
-            if address in region.addresses:
-                return region, file
-        region, file = _region_at(address), None
-        with contextlib.suppress(OSError, ValueError):
-            file = _open(region)
-        self._known.appendleft((region, file, tensor.untyped_storage()))
-        return region, file
+    def _mapping_at(self, address: int) -> _Mapping | None:
+        for known in self._known:
+            if address in known.region.addresses:
+                if known.is_current():
+                    return known
+                self._known.remove(known)
+                break
+        if (region := region_at(address)) is None or not region.path.startswith("/"):
+            return None
+        try:
+            self._known.appendleft(_Mapping(region, _open(region)))
+        except (NotMappedError, PermissionError, _native.Error) as refusal:
+            self._known.appendleft(_Mapping(region, str(refusal)))
+        return self._known[0]
 
 
 def may_be_mapped(value: Any) -> bool:
-    """Whether a value is a plain CPU tensor, not empty, in memory that PyTorch cannot resize."""
+    """A quick first test. PyTorch cannot resize mapped memory, nor much else that it has loaded."""
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.is_cpu
@@ -88,42 +100,50 @@ def may_be_mapped(value: Any) -> bool:
     )
 
 
-def _region_at(address: int) -> _Region:
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            start, end = line[: line.index(b" ")].split(b"-")
-            if address in (addresses := range(int(start, 16), int(end, 16))):
-                _, access, offset, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
-                path = Path(os.fsdecode(b"".join(name)))
-                return _Region(addresses, b"p" in access, int(offset, 16), (device, inode), path)
-    raise LookupError(f"nothing is mapped at {address:#x}")
-
-
-def _open(region: _Region) -> _native.File | None:
-    """Opens the file of a private mapping, unless its path has come to name another."""
-    if not region.is_private or not region.path.is_absolute():
-        return None
-    # Even to open a device may have effects.
-    if not stat.S_ISREG(region.path.stat().st_mode):
-        return None
+def _open(region: Region) -> _native.File:
+    """Opens the file of a mapping, or raises `NotMappedError`."""
+    replaced = NotMappedError("a mapped file has been removed or replaced")
+    if not region.is_private:
+        raise NotMappedError("a tensor is in shared memory")
+    if not os.path.exists(region.path):
+        raise replaced
+    # Even to open a device may have effects. `is_current` cannot tell one part from another.
+    status = os.stat(region.path)
+    if not stat.S_ISREG(status.st_mode) or region.offset or status.st_size > len(region.addresses):
+        raise NotMappedError("a mapping is not that of a whole file")
+    if status.st_size == 0:
+        raise replaced
     file = open_native(region.path, os.O_RDONLY)
+    # A mapping of our own shows how the kernel lists this file. Once written to, it also shows
+    # whether the pagemap is true, which in a sandbox it need not be.
     with mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_COPY) as probe:
         with memoryview(probe) as view:
             address = _native.host_address(view)
         probe[0] = 0
-        # A sandbox may offer a pagemap that shows no page.
-        is_trusted = not _is_uncopied(address, 1) and _region_at(address).inode == region.inode
-    return file if is_trusted else None
+        if is_uncopied(address, 1):
+            raise NotMappedError("the kernel does not show which pages have been changed")
+        own = region_at(address)
+    if own is None or own.inode != region.inode:
+        raise replaced
+    # At the first write an overlay copies a file to its upper layer, under the same inode number.
+    # An older mapping keeps the older bytes.
+    if _is_on_overlay(file.fileno()) and os.fstat(file.fileno()).st_ctime >= _program_start():
+        raise NotMappedError("a mapped file on an overlay is newer than the program")
+    return file
 
 
-def _is_uncopied(address: int, size: int) -> bool:
-    """Whether each page of a range is a file's own, or has never been touched."""
-    first, end = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE + 1
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        for page in range(first, end, _PAGES_PER_READ):
-            count = min(end - page, _PAGES_PER_READ)
-            entries = os.pread(pagemap.fileno(), count * _ENTRY_BYTES, page * _ENTRY_BYTES)
-            tops = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]
-            if len(tops) != count or tops.translate(None, delete=_UNCOPIED):
-                return False
-    return True
+def _is_on_overlay(fd: int) -> bool:
+    # The file system's type is the first field of a `struct statfs`.
+    facts = (ctypes.c_long * 32)()
+    return ctypes.CDLL(None).fstatfs(fd, facts) != 0 or facts[0] == _OVERLAYFS_MAGIC
+
+
+def _program_start() -> float:
+    """Returns a time before any of this process's mappings, those from before a fork included."""
+    process = b"self"
+    while True:
+        fields = Path(f"/proc/{process.decode()}/stat").read_bytes().rpartition(b")")[2].split()
+        process, flags, ticks = fields[1], int(fields[6]), int(fields[19])
+        if not flags & _PF_FORKNOEXEC:
+            boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+            return boot + ticks / os.sysconf("SC_CLK_TCK")
