@@ -15,7 +15,8 @@ from results import Json
 from wording import figure
 
 TITLES = {
-    "from_pretrained": "from_pretrained",
+    "from_pretrained": "from_pretrained, with device_map",
+    "Module.to": "from_pretrained, then to the GPU",
     "torch.load": "torch.load, with mmap",
     "save_pretrained": "save_pretrained",
     "torch.save": "torch.save, to tmpfs",

@@ -23,6 +23,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ import transformers
 from gpudio.torch import load_archive, load_file, save_archive, save_file
 from gpudio.torch.checkpoint import FileSystemReader, FileSystemWriter, Stager
 
-ROWS = ["from_pretrained", "save_pretrained", "torch.load", "torch.save", "async_save"]
+ROWS = ["from_pretrained", "Module.to", "save_pretrained", "torch.load", "torch.save", "async_save"]
 
 
 @dataclass
@@ -81,21 +82,21 @@ class Bench:
             raise RuntimeError("a load or a save has changed the model's values")
 
     def prepare(self, row: str) -> None:
-        if row == "from_pretrained":
+        if row in ("from_pretrained", "Module.to"):
             self.model.config.save_pretrained(self.disk / "model")
             save_file(self.state, self.disk / "model/model.safetensors", sync=False)
         elif row == "torch.load":
             save_archive(self.state, self.disk / "model.pt", sync=False)
 
     def run(self, row: str, runs: Runs) -> None:
-        """Runs one of the first four rows once. Each load has to allocate its GPU memory."""
+        """Runs a load or a save once. Each load has to allocate its GPU memory."""
         gc.collect()
         torch.cuda.empty_cache()
-        device = self.device
+        device, load = self.device, partial(type(self.model).from_pretrained, self.disk / "model")
         if row == "from_pretrained":
-            load = type(self.model).from_pretrained
-            model = self.time(runs, lambda: load(self.disk / "model", device_map=device))
-            self.check(model.state_dict())
+            self.check(self.time(runs, lambda: load(device_map=device)).state_dict())
+        elif row == "Module.to":
+            self.check(self.time(runs, lambda: load().to(device)).state_dict())
         elif row == "torch.load":
             path = self.disk / "model.pt"
             self.check(self.time(runs, lambda: torch.load(path, device, mmap=self.is_gpu)))
@@ -114,7 +115,8 @@ class Bench:
         for _ in range(self.options.rounds):
             before = served_bytes()
             self.run(row, runs)
-            if side == "gpudio" and served_bytes() - before != self.size:
+            # `Module.to` leaves the smallest tensors to PyTorch.
+            if side == "gpudio" and served_bytes() - before < 0.99 * self.size:
                 calls = gpudio.torch.accelerated_calls()
                 raise RuntimeError(f"it took {runs.seconds} s, and was not served: {calls}")
         return runs

@@ -12,7 +12,7 @@ def test_the_benchmark_of_waits_measures_both_sides(tmp_path):
     options += [f"--disk={tmp_path}", f"--tmpfs={tmp_path}", f"--json={report}"]
     subprocess.run([sys.executable, script, *options], check=True)
     rows = json.loads(report.read_text())["rows"]
-    assert [len(sides) for sides in rows.values()] == [2, 2, 2, 2, 6]
+    assert [len(sides) for sides in rows.values()] == [2, 2, 2, 2, 2, 6]
     assert all(runs["seconds"][0] > 0 for sides in rows.values() for runs in sides.values())
 
 

@@ -70,9 +70,9 @@ def compare(tmp_path, scenario, device, *arguments, switch=None):
     return report
 
 
-def needs(library):
-    reason = f"{library} is not installed"
-    return pytest.mark.skipif(importlib.util.find_spec(library) is None, reason=reason)
+def needs(*libraries):
+    missing = [one for one in libraries if importlib.util.find_spec(one) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
 def test_torch_save_and_load(tmp_path, device):
@@ -111,7 +111,7 @@ def test_distributed_checkpoints(tmp_path, device):
     }
 
 
-@needs("transformers")
+@needs("transformers", "accelerate")
 def test_three_models_from_the_hub(tmp_path, device):
     import huggingface_hub as hub
 
@@ -136,7 +136,7 @@ def test_three_models_from_the_hub(tmp_path, device):
     assert report.reasons("transformers.from_pretrained") <= {"the tensors are on the device cpu"}
 
 
-@needs("transformers")
+@needs("transformers", "accelerate")
 def test_transformers_loads_a_pickled_model(tmp_path, device):
     report = compare(tmp_path, "pickled_model", device)
     size = total(torch.load(tmp_path / "ours/pytorch_model.bin"))
@@ -162,7 +162,7 @@ def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
     assert report.served("Module.load_state_dict") == 1 << 20
 
 
-@needs("transformers")
+@needs("transformers", "accelerate")
 def test_transformers_converts_dtypes_and_joins_experts(tmp_path, device):
     report = compare(tmp_path, "tiny_models", device)
     saved = sum(total(load_file(tmp_path / "ours" / name)) for name in ("llama", "mixtral"))
@@ -172,7 +172,7 @@ def test_transformers_converts_dtypes_and_joins_experts(tmp_path, device):
     assert reasons == {"it converts torch.float32 to torch.float64"}
 
 
-@needs("transformers")
+@needs("transformers", "accelerate")
 def test_each_spawned_rank_reads_only_its_part(tmp_path, device):
     if (device == "cuda") != torch.cuda.is_available():
         pytest.skip("transformers takes the GPU for tensor parallelism if there is one")
@@ -182,8 +182,7 @@ def test_each_spawned_rank_reads_only_its_part(tmp_path, device):
     assert not report.reasons("transformers.from_pretrained")
 
 
-@needs("transformers")
-@needs("accelerate")
+@needs("transformers", "accelerate")
 def test_a_trainer_saves_and_resumes(tmp_path, device):
     report = compare(tmp_path, "trainer", device)
     size = total(load_file(tmp_path / "ours/whole/checkpoint-4"))
@@ -201,7 +200,7 @@ def test_accelerate(tmp_path, device):
     assert report.moved("read", device) >= report.served("safetensors.safe_open") > 1.5 * size
 
 
-@needs("diffusers")
+@needs("diffusers", "accelerate")
 def test_diffusers(tmp_path, device):
     report = compare(tmp_path, "diffusers_calls", device)
     size = total(load_file(tmp_path / "ours/whole"))

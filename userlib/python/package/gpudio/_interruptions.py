@@ -3,12 +3,14 @@
 Code that recovers from its own failures must let the former through.
 """
 
+import sys
 
-def is_interruption(error: BaseException) -> bool:
+_OWN_PACKAGES = {"gpudio", "torch", *sys.stdlib_module_names}
+
+
+def is_interruption(error: Exception) -> bool:
     """Whether an exception is of a kind that neither gpudio, PyTorch nor a system call raises."""
-    if isinstance(error, OSError):
-        # A handler of SIGALRM usually raises this.
-        return isinstance(error, TimeoutError) and error.errno is None
-    package = type(error).__module__.partition(".")[0]
-    is_usual = isinstance(error, RuntimeError | ValueError | MemoryError)
-    return not (is_usual and package in ("builtins", "torch", "gpudio"))
+    if isinstance(error, TimeoutError):
+        # A handler of SIGALRM usually raises this, and only the kernel's has a number.
+        return error.errno is None
+    return type(error) is Exception or type(error).__module__.partition(".")[0] not in _OWN_PACKAGES

@@ -105,10 +105,11 @@ def _open(region: Region) -> _native.File:
     replaced = NotMappedError("a mapped file has been removed or replaced")
     if not region.is_private:
         raise NotMappedError("a tensor is in shared memory")
-    if not os.path.exists(region.path):
-        raise replaced
+    try:
+        status = os.stat(region.path)
+    except FileNotFoundError:
+        raise replaced from None
     # Even to open a device may have effects. `is_current` cannot tell one part from another.
-    status = os.stat(region.path)
     if not stat.S_ISREG(status.st_mode) or region.offset or status.st_size > len(region.addresses):
         raise NotMappedError("a mapping is not that of a whole file")
     if status.st_size == 0:

@@ -6,7 +6,6 @@ The first write to a page of a private mapping copies it, whatever makes the wri
 
 import mmap
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 # A page has 64 little-endian bits in the pagemap, and these are in their last byte.
@@ -28,8 +27,11 @@ class Region(NamedTuple):
 
     def is_listed(self) -> bool:
         """Whether a file at this path is still mapped at exactly these addresses. This is quick."""
-        link = Path(f"/proc/self/map_files/{self.addresses.start:x}-{self.addresses.stop:x}")
-        return os.path.lexists(link) and os.readlink(link) == self.path
+        link = f"/proc/self/map_files/{self.addresses.start:x}-{self.addresses.stop:x}"
+        try:
+            return os.readlink(link) == self.path
+        except (FileNotFoundError, PermissionError):
+            return False
 
 
 def region_at(address: int) -> Region | None:
