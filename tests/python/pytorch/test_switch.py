@@ -127,12 +127,14 @@ def test_three_models_from_the_hub(tmp_path, device):
             raise
         pytest.skip("needs the three models in Hugging Face's cache")
     report = compare(tmp_path, "hub_models", device, *(path.parent for path in paths[::2]))
-    saved = sum(total(load_file(tmp_path / "ours" / name, "meta")) for name in "012")
+    models = [load_file(tmp_path / "ours" / name, "meta") for name in "012"]
+    saved = sum(map(total, models))
+    large = sum(one.nbytes for model in models for one in model.values() if one.nbytes >= 4 << 20)
     shutil.rmtree(tmp_path / "ours"), shutil.rmtree(tmp_path / "stock")
     assert report.moved("write", device) >= report.served("safetensors.save_file") == saved > 800e6
     assert report.served("transformers.from_pretrained") == 2 * saved
     assert report.moved("read", device) == 2 * saved + report.served("Module.to")
-    assert device == "cpu" or report.served("Module.to") > 0.9 * saved
+    assert report.served("Module.to") == (large if device == "cuda" else 0)
     assert report.reasons("transformers.from_pretrained") <= {"the tensors are on the device cpu"}
 
 
@@ -145,11 +147,11 @@ def test_transformers_loads_a_pickled_model(tmp_path, device):
 
 def test_a_mapped_model_is_read_when_it_moves(tmp_path, device):
     report = compare(tmp_path, "modules", device)
-    # The network has five tensors of 1 MiB, and one of them is a convolution's.
+    # The network has five tensors of 4 MiB, and one of them is a convolution's.
     moves = 5 + 4 + 4 + (5 if device == "cuda" else 0)
-    assert report.served("Module.to") == moves << 20
-    assert report.served("Module.cuda") == (10 << 20 if device == "cuda" else 0)
-    assert report.served("Module.load_state_dict") == 5 << 20
+    assert report.served("Module.to") == moves << 22
+    assert report.served("Module.cuda") == (10 << 22 if device == "cuda" else 0)
+    assert report.served("Module.load_state_dict") == 5 << 22
     assert report.reasons("Module.to") == {
         "it converts torch.float32 to torch.float64",
         "a tensor is not mapped from a file, or has been changed",
@@ -159,7 +161,7 @@ def test_a_mapped_model_is_read_when_it_moves(tmp_path, device):
 def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
     report = compare(tmp_path, "observed_modules", device)
     assert report.reasons("Module.to") == {"a tracer, a mode or a wrapper sees its copies"}
-    assert report.served("Module.load_state_dict") == 1 << 20
+    assert report.served("Module.load_state_dict") == 1 << 22
 
 
 @needs("transformers", "accelerate")

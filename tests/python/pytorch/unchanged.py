@@ -212,10 +212,10 @@ def modules():
 
     def network():
         torch.manual_seed(0)
-        layers = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.LSTM(512, 128))
-        layers.append(torch.nn.Conv2d(256, 256, 2)).append(torch.nn.Linear(512, 512))
+        layers = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.LSTM(1024, 256))
+        layers.append(torch.nn.Conv2d(512, 512, 2)).append(torch.nn.Linear(1024, 1024))
         layers[3].weight = layers[0].weight
-        layers.register_buffer("table", torch.rand(1 << 18))
+        layers.register_buffer("table", torch.rand(1 << 20))
         return layers
 
     def mapped():
@@ -244,7 +244,7 @@ def modules():
     yield outcome(model.load_state_dict, {"table": mapped()[0].weight}, strict=False)
     yield outcome(torch.nn.Module.to, 7), outcome(model.load_state_dict)
     compiled = torch.compile(lambda x: model[0].to(x.device)(x), backend="eager", fullgraph=True)
-    yield outcome(lambda: compiled(torch.ones(512, device=DEVICE)).detach())
+    yield outcome(lambda: compiled(torch.ones(1024, device=DEVICE)).detach())
 
 
 def observed_modules():
@@ -267,8 +267,8 @@ def observed_modules():
             args = [torch.bfloat16 if one is torch.half else one for one in args]
             return func(*args, **kwargs or {})
 
-    torch.save({"w": random(1 << 18).nan_to_num(1, 1, 1).clamp(-9, 9)}, FOLDER / "file")
-    zeros = torch.zeros(1 << 18, device=DEVICE)
+    torch.save({"w": random(1 << 20).nan_to_num(1, 1, 1).clamp(-9, 9)}, FOLDER / "file")
+    zeros = torch.zeros(1 << 20, device=DEVICE)
     yield outcome(make_fx(moving())(zeros), zeros)
     yield outcome(torch.jit.trace(moving(), zeros, check_trace=False), zeros)
     yield outcome(torch.func.functionalize(moving()), zeros)

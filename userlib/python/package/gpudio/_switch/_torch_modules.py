@@ -13,8 +13,8 @@ import torch
 from . import _calls
 from ._calls import PassBy, count, require_engine
 
-# PyTorch copies a smaller tensor in less time than a read takes to start.
-_MIN_BYTES = 1 << 20
+# PyTorch copies a smaller tensor out of the page cache as fast as a read of its own would.
+_MIN_BYTES = 4 << 20
 
 
 def install() -> None:
