@@ -1,6 +1,5 @@
 """The plug-in that gives vLLM `--load-format gpudio`. vLLM runs it in each of its processes."""
 
-import contextlib
 import copy
 import logging
 from typing import Any
@@ -31,12 +30,13 @@ class ModelLoader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(config)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        copies: Any = contextlib.nullcontext()
         if reason := unknown_release("vllm") or unknown_release("torch"):
             _log.warning("vLLM's default loader reads the weights, because %s", reason)
-        else:
-            from .torch._mapped_copies import MappedCopies
-
-            copies = MappedCopies()
-        with copies:
             super().load_weights(*args, **kwargs)
+            return
+        from .torch._mapped_copies import MappedCopies
+
+        with MappedCopies() as copies:
+            super().load_weights(*args, **kwargs)
+        for reason in sorted(copies.reasons):
+            _log.warning("PyTorch has copied some weights itself, because %s", reason)
