@@ -8,6 +8,7 @@ import mmap
 import os
 import subprocess
 import time
+import weakref
 from random import Random
 
 import pytest
@@ -121,6 +122,20 @@ def test_only_the_mapped_file_is_read(tmp_path, fate):
     assert copied(tensor) == (fate == "renamed")
 
 
+def test_a_refusal_keeps_no_caller_alive(tmp_path):
+    def load():
+        tensor = mapped(tmp_path / "file", torch.rand(9000))
+        (tmp_path / "file").unlink()
+        assert not copied(tensor)
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert load()() is None
+    finally:
+        gc.enable()
+
+
 def test_files_that_are_mapped_in_turn_are_told_apart_and_closed(tmp_path):
     copied(mapped(tmp_path / "first", torch.rand(9000)))
     gc.collect()
@@ -150,6 +165,25 @@ def test_a_pagemap_that_shows_nothing_is_not_believed(tmp_path, monkeypatch):
     tensor = mapped(tmp_path / "file", torch.rand(9000)).add_(1)
     monkeypatch.setattr(_pagemap.os, "pread", lambda _fd, size, _offset: bytes(size))
     assert not copied(tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_read_counts_as_the_same_changes(tmp_path, device, dtype):
+    source, versions = mapped(tmp_path / "file", torch.rand(9000)), []
+    for mode in (contextlib.nullcontext(), MappedCopies()):
+        with mode:
+            target = torch.empty(9000, dtype=dtype, device=device).copy_(source)
+            versions.append([target._version, source.to(target.device, dtype, False)._version])
+    assert versions[0] == versions[1] and mode.served_bytes
+
+
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_a_copy_keeps_the_names_of_dimensions(tmp_path):
+    source = mapped(tmp_path / "file", torch.rand(9000))
+    if not hasattr(source, "refine_names"):
+        pytest.skip("this PyTorch has no named tensors")
+    with MappedCopies():
+        assert torch.empty(9000).copy_(source.refine_names("rows")).names == ("rows",)
 
 
 def test_autograd_sees_a_copy(tmp_path):
@@ -235,6 +269,7 @@ def test_targets_that_a_read_must_not_fill(tmp_path):
         frozen.copy_(source)
     with mode:
         assert torch.equal(torch.empty(9000).as_subclass(Own).copy_(source), source)
+        assert torch.equal(torch.empty(9000)._neg_view().copy_(source), source)
     assert mode.served_bytes == 0 and not copied(source, MappedCopies(takes_cpu=False))
 
 

@@ -69,3 +69,17 @@ def test_there_is_no_bar_unless_it_is_asked_for_on_a_terminal(
         monkeypatch.setattr(sys, "stderr", terminal[0])
     with _progress.progress_bar(not is_terminal, "read", tmp_path, 1):
         assert "gpudio-progress" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_ctrl_c_as_the_bar_starts_leaves_no_thread(tmp_path, terminal, monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted(thread):
+        start(thread), started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "stderr", terminal[0])
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt), _progress.progress_bar(True, "read", tmp_path, 1):
+        pass
+    assert not started[0].is_alive()

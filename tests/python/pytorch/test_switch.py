@@ -20,6 +20,7 @@ GPUDIO = (
     shutil.which("gpudio", path=Path(sys.executable).parent) or HERE / "../../../build/bin/gpudio"
 )
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+OBSERVED = "a tracer, a mode or a wrapper sees its copies"
 SAVE_AND_LOAD = """
 import sys, torch
 torch.save(torch.ones(1000), sys.argv[1])
@@ -160,8 +161,19 @@ def test_a_mapped_model_is_read_when_it_moves(tmp_path, device):
 
 def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
     report = compare(tmp_path, "observed_modules", device)
-    assert report.reasons("Module.to") == {"a tracer, a mode or a wrapper sees its copies"}
+    assert report.reasons("Module.to") == {OBSERVED}
     assert report.served("Module.load_state_dict") == 1 << 22
+    assert "the module has a hook that runs after the load" in report.reasons(
+        "Module.load_state_dict"
+    )
+
+
+@needs("transformers", "accelerate")
+def test_a_wrapper_sees_the_copies_of_a_load(tmp_path, device):
+    report = compare(tmp_path, "wrapped_to", device)
+    assert report.moved("read", device) == 0
+    for call in ("transformers.from_pretrained", "safetensors.safe_open"):
+        assert OBSERVED in report.reasons(call)
 
 
 @needs("transformers", "accelerate")
@@ -210,6 +222,7 @@ def test_diffusers(tmp_path, device):
     assert 3 * size > report.moved("read", device) == report.served("diffusers.from_pretrained")
     assert report.moved("read", device) > 2.7 * size
     assert report.reasons("diffusers.from_pretrained") - {"CPU tensors share their memory"} == {
+        OBSERVED,
         "it converts torch.float32 to torch.float64",
         "a tensor is not mapped from a file, or has been changed",
     }
@@ -349,6 +362,49 @@ def test_a_signal_handlers_exception_reaches_the_program(tmp_path, failure):
             sys.exit(f"lost at {{place}}")
     """
     Report(tmp_path, ["--accelerate=all"], "-c", program, tmp_path / "file")
+
+
+@pytest.mark.parametrize("failure", ["RuntimeError", "InterruptedError"])
+def test_a_signal_handler_may_raise_what_a_failure_would(tmp_path, failure):
+    program = f"""if 1:
+        import os, signal, sys, threading, torch, gpudio.torch, safetensors.torch as st
+        import gpudio.torch._safe_open as safe_open, gpudio.torch._writer as writer
+
+        def handler(*_):
+            raise {failure}("preempted")
+
+        def interrupt_after(owner, name):
+            original = getattr(owner, name)
+
+            def call(*args, **kwargs):
+                setattr(owner, name, original)
+                original(*args, **kwargs)
+                signal.raise_signal(signal.SIGTERM)
+
+            setattr(owner, name, call)
+
+        signal.signal(signal.SIGTERM, handler)
+        os.sched_getaffinity = lambda _: {{0, 1}}
+        state, archive, model = dict(w=torch.ones(4 << 20)), *sys.argv[1:]
+        save = lambda: torch.save(state, archive)
+        shards = dict(a=torch.ones(9), b=torch.ones(9))
+        save(), st.save_file(state, model)
+        for owner, name, call in [
+            (threading.Thread, "start", save),
+            (writer, "crc32s", save),
+            (os, "write", lambda: gpudio.torch.save_sharded(shards, model + "s", max_shard_size=1)),
+            (st, "_evaluate_tensors_for_save", lambda: st.save_file(state, model)),
+            (safe_open.safe_open, "__init__", lambda: st.load_file(model)),
+        ]:
+            interrupt_after(owner, name)
+            try:
+                call()
+            except {failure} as error:
+                assert str(error) == "preempted"
+                continue
+            sys.exit(f"lost in {{name}}")
+    """
+    Report(tmp_path, ["--accelerate=all"], "-c", program, tmp_path / "archive", tmp_path / "model")
 
 
 def test_the_call_serves_earlier_imports_and_later_children(tmp_path):

@@ -59,6 +59,12 @@ class Counted:
         return int, (Counted.pickled,)
 
 
+class Widening(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        args = [torch.bfloat16 if one is torch.half else one for one in args]
+        return func(*args, **kwargs or {})
+
+
 def scripted(tensor: torch.Tensor, path: str):
     torch.save(tensor, path)
 
@@ -262,11 +268,6 @@ def observed_modules():
         model = holding(state()["w"])
         return lambda x: x + model.to(DEVICE, torch.half).w
 
-    class Widening(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, _, args=(), kwargs=None):
-            args = [torch.bfloat16 if one is torch.half else one for one in args]
-            return func(*args, **kwargs or {})
-
     torch.save({"w": random(1 << 20).nan_to_num(1, 1, 1).clamp(-9, 9)}, FOLDER / "file")
     zeros = torch.zeros(1 << 20, device=DEVICE)
     yield outcome(make_fx(moving())(zeros), zeros)
@@ -279,12 +280,34 @@ def observed_modules():
         model.load_state_dict(saved)
     yield described({"widened": result, "faked": model.w})
     compiled, seen = torch.compile(lambda x: x.to(torch.half), backend="eager", fullgraph=True), []
-    model.register_load_state_dict_post_hook(lambda model, _: seen.append(compiled(model.w)))
+    model.register_load_state_dict_pre_hook(lambda model, *_: seen.append(compiled(model.w)))
     model.load_state_dict(saved)
     yield digest(observed(seen))
+    # PyTorch makes this test before it takes a fused kernel.
+    model.register_load_state_dict_post_hook(
+        lambda *_: seen.append(torch.overrides.has_torch_function([zeros]))
+    )
+    model.load_state_dict(saved)
+    yield seen[-1], described(model.state_dict())
     calls, to = [], torch.Tensor.to
     torch.Tensor.to = lambda *arguments: calls.append(1) or to(*arguments)
     yield digest(observed(moving()(zeros))), len(calls)
+
+
+def wrapped_to():
+    import safetensors.torch
+
+    model, to = tiny_model("llama"), torch.Tensor.to
+    model.save_pretrained(FOLDER / "model")
+
+    def widening(*args, **kwargs):
+        kwargs = {key: torch.float if one is torch.half else one for key, one in kwargs.items()}
+        return to(*args, **kwargs)
+
+    torch.Tensor.to = widening
+    model = type(model).from_pretrained(OTHER / "model", device_map=DEVICE, dtype=torch.half)
+    yield described(model.state_dict())
+    yield described(safetensors.torch.load_file(OTHER / "model/model.safetensors", DEVICE))
 
 
 def tensor_parallel():
@@ -373,6 +396,11 @@ def diffusers_calls():
     for name, dtype in (("whole", None), ("shards", torch.bfloat16), ("whole", torch.float64)):
         model = UNet2DModel.from_pretrained(OTHER / name, device_map={"": DEVICE}, dtype=dtype)
         yield described(model.state_dict())
+    with Widening():
+        widened = UNet2DModel.from_pretrained(
+            OTHER / "whole", device_map={"": DEVICE}, dtype=torch.half
+        )
+    yield described(widened.state_dict())
     state = loading.load_state_dict(str(next(OTHER.glob("whole/*.safetensors"))))
     state["conv_in.weight"].mul_(2)
     state["conv_in.bias"].data = torch.ones(32)

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from . import _native
 from ._callbacks import CallbackExecutor
+from ._interruptions import try_start
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
@@ -194,14 +195,9 @@ class _Completions:
     def start_completion_thread(self) -> bool:
         """Returns False if the thread cannot start, as in an `atexit` handler on Python 3.12."""
         if not self._has_thread:
-            try:
-                threading.Thread(
-                    target=self._complete_all, name="gpudio-futures", daemon=True
-                ).start()
-            except RuntimeError:
-                return False
-            self._has_thread = True
-        return True
+            thread = threading.Thread(None, self._complete_all, "gpudio-futures", daemon=True)
+            self._has_thread = try_start(thread)
+        return self._has_thread
 
     def start_callbacks(self) -> CallbackExecutor:
         if self._callbacks is None:
@@ -214,14 +210,9 @@ class _Completions:
         A `multiprocessing` worker skips `atexit` handlers, but joins threads that are not daemons.
         """
         if not self._delaying_exit and not self.exiting:
-            try:
-                threading.Thread(
-                    target=self._wait_for_writes, name="gpudio-writes", daemon=False
-                ).start()
-            except RuntimeError:
-                return False
-            self._delaying_exit = True
-        return not self.exiting
+            thread = threading.Thread(None, self._wait_for_writes, "gpudio-writes", daemon=False)
+            self._delaying_exit = try_start(thread)
+        return self._delaying_exit and not self.exiting
 
     def report_unseen_failures(self) -> None:
         while self.unseen_failures:

@@ -1,6 +1,5 @@
 """Decides whether a call is served or passed by to the original code, and counts both."""
 
-import contextlib
 import functools
 import inspect
 import json
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from .._interruptions import is_interruption
+from .._interruptions import reraise_interruption, suppress_failure
 from .._paths import absolute
 from .._versions import unknown_release
 from ._patching import replace_everywhere
@@ -65,13 +64,22 @@ def require_engine() -> None:
         raise PassBy(f"gpudio cannot start: {error}") from None
 
 
+def require_unobserved() -> None:
+    """Raises `PassBy` if the program must see PyTorch copy each tensor."""
+    from ..torch._mapped_copies import is_observed
+
+    if is_observed():
+        raise PassBy("a tracer, a mode or a wrapper sees its copies")
+
+
 def served_device(device: Any) -> "torch.device":
     """Returns the device that a name or a number stands for, or raises `PassBy`."""
     import torch
 
     try:
         named = torch.device(device)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        reraise_interruption(error)
         raise PassBy("PyTorch does not know the device") from None
     if (named.type == "cuda" and torch.version.cuda) or (named.type == "cpu" and tensors == "all"):
         return named
@@ -81,7 +89,7 @@ def served_device(device: Any) -> "torch.device":
 def served_path(path: object) -> str:
     """Returns a path as absolute text, which cannot be taken for a URL, or raises `PassBy`."""
     if isinstance(path, str | os.PathLike) and isinstance(text := os.fspath(path), str):
-        with contextlib.suppress(OSError):
+        with suppress_failure(OSError):
             return absolute(text)
     raise PassBy("the file is not given by its path")
 
@@ -91,8 +99,7 @@ def write_failure(error: Exception) -> str:
 
     An exception from the program's signal handler is raised again instead.
     """
-    if is_interruption(error):
-        raise error
+    reraise_interruption(error)
     return f"gpudio could not write: {getattr(error, 'strerror', None) or error}"
 
 
@@ -129,7 +136,7 @@ def count(call: str, size: int = 0, *, times: int = 1, passed_by: str | None = N
         if folder := os.environ.get("GPUDIO_REPORT_DIR"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
             path = os.path.join(folder, name)
-            with contextlib.suppress(OSError), open(os.open(path, flags, 0o644), "w") as file:
+            with suppress_failure(OSError), open(os.open(path, flags, 0o644), "w") as file:
                 file.write(json.dumps(row))
 
 

@@ -11,7 +11,7 @@ import torch
 from ..torch._mappings import Mappings, NotMappedError
 from ..torch._memory import MIB, converts_alike, synchronize_streams
 from ..torch._reader import Reader, Stored
-from ._calls import PassBy, count
+from ._calls import PassBy, count, require_unobserved
 
 # Reads are run together up to these limits. Ctrl-C waits for them, and so does a progress bar.
 MAX_GROUP_BYTES = 256 * MIB
@@ -44,7 +44,8 @@ class Read(NamedTuple):
     def of(
         parts: list[Stored], device: torch.device, dtype: torch.dtype | None, dim: int = 0
     ) -> "Read":
-        """Raises `PassBy` if the conversion to `dtype` could differ from the CPU's."""
+        """Raises `PassBy` if the read could differ from the copy and the conversion on the CPU."""
+        require_unobserved()
         stored = parts[0].layout.dtype
         if not converts_alike(stored, dtype or stored):
             raise PassBy(f"it converts {stored} to {dtype}")

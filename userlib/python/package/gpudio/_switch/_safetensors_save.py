@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
+from .._interruptions import reraise_interruption
 from ._calls import PassBy, count, install_hook, served_device, served_path, write_failure
 
 _CALL = "safetensors.save_file"
@@ -28,7 +29,8 @@ def _save_file(
     try:
         safetensors.torch._evaluate_tensors_for_save(tensors)
         check_tensors(tensors, metadata)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        reraise_interruption(error)
         raise PassBy("safetensors may refuse the tensors or the metadata") from None
     if not tensors or not all(map(is_addressable, tensors.values())):
         raise PassBy("it has no tensors, or some that are not plain")

@@ -11,11 +11,12 @@ from typing import Any, Self
 import torch
 
 from .. import _native
+from .._interruptions import reraise_interruption
 from ..torch._format import FormatError
 from ..torch._load import view_of
 from ..torch._reader import Stored
 from ..torch._safe_open import safe_open
-from ._calls import PassBy, count, served_path
+from ._calls import PassBy, count, require_unobserved, served_path
 from ._reads import Read
 
 
@@ -31,6 +32,7 @@ class Handle:
         try:
             self._own = safe_open(served_path(filename), device=device)
         except (OSError, FormatError, _native.Error) as error:
+            reraise_interruption(error)
             raise PassBy(f"gpudio cannot open the file: {error}") from None
 
     def get_slice(self, name: str) -> Any:
@@ -49,6 +51,11 @@ class Handle:
         names = self._original.offset_keys()
         parts = [] if self._device is None else list(map(self.get_slice, names))
         if not parts or not all(isinstance(part, Slice) for part in parts):
+            return self._original.get_tensors()
+        try:
+            require_unobserved()
+        except PassBy as refusal:
+            count("safetensors.safe_open", passed_by=str(refusal))
             return self._original.get_tensors()
         tensors = self._own.get_tensors()
         count("safetensors.safe_open", sum(tensor.nbytes for tensor in tensors.values()))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import _calls
-from ._calls import PassBy, count, require_engine
+from ._calls import PassBy, count, require_engine, require_unobserved
 
 # PyTorch copies a smaller tensor out of the page cache as fast as a read of its own would.
 _MIN_BYTES = 4 << 20
@@ -68,14 +68,14 @@ def _copies(call: str, sources: Callable[..., Iterable[object]], args: Any, kwar
         return None
     try:
         require_engine()
+        require_unobserved()
+        if sources is _given_tensors:
+            _require_no_post_hooks(args[0])
     except PassBy as refusal:
         count(call, passed_by=str(refusal))
         return None
-    from ..torch._mapped_copies import MappedCopies, is_observed
+    from ..torch._mapped_copies import MappedCopies
 
-    if is_observed():
-        count(call, passed_by="a tracer, a mode or a wrapper sees its copies")
-        return None
     copies = MappedCopies(min_bytes=_MIN_BYTES, takes_cpu=_calls.tensors == "all")
     if any(map(copies.locate, tensors)):
         copies.reasons.clear()
@@ -83,6 +83,13 @@ def _copies(call: str, sources: Callable[..., Iterable[object]], args: Any, kwar
     for reason in copies.reasons:
         count(call, passed_by=reason)
     return None
+
+
+def _require_no_post_hooks(module: object) -> None:
+    """Such a hook may run the model, and under any mode PyTorch leaves out its fused kernels."""
+    parts = torch.nn.Module.modules(module) if isinstance(module, torch.nn.Module) else ()
+    if any(part._load_state_dict_post_hooks for part in parts):
+        raise PassBy("the module has a hook that runs after the load")
 
 
 def _may_be_worth_a_read(value: Any) -> bool:

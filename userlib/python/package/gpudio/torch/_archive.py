@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .._interruptions import reraise_interruption
 from ._reader import span
 
 # These fields of a zip entry's local header are its signature, and the lengths of its name and its
@@ -137,7 +138,8 @@ def _layout(pickled: bytes) -> torch.Tensor | None:
     """Returns the meta tensor that a pickle describes, or None if it is no plain tensor."""
     try:
         layout = _LayoutUnpickler(io.BytesIO(pickled)).load()
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         # The caller falls back on torch.load, which reads the item or says what is wrong with it.
         return None
     return layout if isinstance(layout, torch.Tensor) else None

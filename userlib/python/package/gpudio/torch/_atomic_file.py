@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from .. import _native
+from .._interruptions import reraise_interruption
 from ._filesystem import UNSUPPORTED, Permissions, if_supported, names_in, remove_all, replace
 from ._markers import WHOLE_FOLDER, Marker, heartbeat
 from ._output import Output, can_resize
@@ -94,6 +95,7 @@ class AtomicFile(Output):
         try:
             return os.open(self._marker.path, flags | os.O_RDWR, self._mode)
         except OSError as error:
+            reraise_interruption(error)
             if error.errno not in UNSUPPORTED:
                 raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
         return os.open(self._marker.path, os.O_CREAT | os.O_WRONLY, self._mode)

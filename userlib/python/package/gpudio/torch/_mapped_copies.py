@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from ._mappings import Mappings, NotMappedError, may_be_mapped
+from ._mappings import Mappings, NotMappedError, is_only_bytes, may_be_mapped
 from ._memory import converts_alike, synchronize_streams
 from ._reader import Reader, Stored
 
@@ -93,7 +93,8 @@ class MappedCopies(TorchFunctionMode):
 
     def _read(self, stored: Stored, target: torch.Tensor) -> torch.Tensor:
         with Reader() as reader:
-            reader.read(stored, target.detach())
+            # `data` has a version counter of its own, so a conversion counts as no second change.
+            reader.read(stored, target.data)
         # The copy that this replaces blocks, so the program may use the values on any stream.
         synchronize_streams([target])
         self.served_bytes += stored.layout.nbytes
@@ -127,9 +128,7 @@ def _needs_gradient(tensor: torch.Tensor) -> bool:
 def _takes_reads(target: torch.Tensor) -> bool:
     """Whether a read into a tensor's memory does all that a copy to the tensor would."""
     return (
-        type(target) in (torch.Tensor, torch.nn.Parameter)
-        and target.layout == torch.strided
-        and not (target.is_nested or _needs_gradient(target))
-        and torch._C._has_storage(target)
+        is_only_bytes(target)
+        and not _needs_gradient(target)
         and (torch.is_inference_mode_enabled() or not target.is_inference())
     )

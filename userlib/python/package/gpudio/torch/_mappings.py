@@ -17,7 +17,7 @@ import torch
 
 from .. import _native
 from .._file import open_native
-from .._interruptions import is_interruption
+from .._interruptions import reraise_interruption
 from ._pagemap import Region, is_uncopied, region_at
 from ._reader import Stored, span
 
@@ -26,6 +26,7 @@ _OVERLAYFS_MAGIC = 0x794C7630
 # A process has this flag from its fork until its exec.
 _PF_FORKNOEXEC = 0x40
 _NOT_MAPPED = "a tensor is not mapped from a file, or has been changed"
+_REPLACED = "a mapped file has been removed or replaced"
 
 
 class NotMappedError(Exception):
@@ -61,8 +62,7 @@ class Mappings:
         try:
             mapping = self._mapping_at(start) if is_uncopied(start, size) else None
         except OSError as error:
-            if is_interruption(error):
-                raise
+            reraise_interruption(error)
             raise NotMappedError(f"the mappings cannot be examined: {error}") from None
         if mapping is None or start + size > mapping.region.addresses.stop:
             raise NotMappedError(_NOT_MAPPED)
@@ -90,30 +90,37 @@ class Mappings:
 def may_be_mapped(value: Any) -> bool:
     """A quick first test. PyTorch cannot resize mapped memory, nor much else that it has loaded."""
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        is_only_bytes(value)
         and value.is_cpu
+        and value.numel() > 0
+        and not value.untyped_storage().resizable()
+    )
+
+
+def is_only_bytes(value: Any) -> bool:
+    """Whether a value is a tensor of which its dtype, its strides and its storage say all."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.layout == torch.strided
         and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
-        and value.numel() > 0
+        and not any(getattr(value, "names", ()))
         and torch._C._has_storage(value)
-        and not value.untyped_storage().resizable()
     )
 
 
 def _open(region: Region) -> _native.File:
     """Opens the file of a mapping, or raises `NotMappedError`."""
-    replaced = NotMappedError("a mapped file has been removed or replaced")
     if not region.is_private:
         raise NotMappedError("a tensor is in shared memory")
     try:
         status = os.stat(region.path)
     except FileNotFoundError:
-        raise replaced from None
+        raise NotMappedError(_REPLACED) from None
     # Even to open a device may have effects. `is_current` cannot tell one part from another.
     if not stat.S_ISREG(status.st_mode) or region.offset or status.st_size > len(region.addresses):
         raise NotMappedError("a mapping is not that of a whole file")
     if status.st_size == 0:
-        raise replaced
+        raise NotMappedError(_REPLACED)
     file = open_native(region.path, os.O_RDONLY)
     # A mapping of our own shows how the kernel lists this file. Once written to, it also shows
     # whether the pagemap is true, which in a sandbox it need not be.
@@ -125,7 +132,7 @@ def _open(region: Region) -> _native.File:
             raise NotMappedError("the kernel does not show which pages have been changed")
         own = region_at(address)
     if own is None or own.inode != region.inode:
-        raise replaced
+        raise NotMappedError(_REPLACED)
     # At the first write an overlay copies a file to its upper layer, under the same inode number.
     # An older mapping keeps the older bytes.
     if _is_on_overlay(file.fileno()) and os.fstat(file.fileno()).st_ctime >= _program_start():

@@ -22,6 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from .._interruptions import try_start
 from ._filesystem import names_in
 
 WHOLE_FOLDER = "all"
@@ -197,16 +198,15 @@ class _Heartbeat:
 
     def reset(self) -> None:
         self._markers: set[Marker] = set()
-        self._running = threading.Lock()
+        self._has_thread = False
 
     def add(self, marker: Marker) -> None:
         self._markers.add(marker)
-        if self._running.acquire(blocking=False):
-            try:
-                threading.Thread(target=self._run, name="gpudio-heartbeat", daemon=True).start()
-            except RuntimeError:
-                # No thread can start while the interpreter exits, and a last save must still work.
-                self._running.release()
+        # A race may start a second thread, which does no harm. None can start while the
+        # interpreter exits, and a last save must still work.
+        if not self._has_thread:
+            thread = threading.Thread(None, self._run, "gpudio-heartbeat", daemon=True)
+            self._has_thread = try_start(thread)
 
     def discard(self, marker: Marker) -> None:
         self._markers.discard(marker)

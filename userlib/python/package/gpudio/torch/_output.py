@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .. import _native
 from .._file import open_native
+from .._interruptions import reraise_interruption
 from ._filesystem import if_supported
 
 
@@ -28,6 +29,7 @@ class Output:
             while rest:
                 rest = rest[os.write(self.file.fileno(), rest) :]
         except OSError as error:
+            reraise_interruption(error)
             raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
 
 

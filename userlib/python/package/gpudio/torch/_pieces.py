@@ -4,7 +4,6 @@ The tensors are cut into pieces, and the pieces are grouped into chunks. A threa
 a time. If that lies on a GPU, the thread first copies it to a pinned buffer of its own.
 """
 
-import contextlib
 import os
 import threading
 from collections import deque
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
+from .._interruptions import suppress_failure, try_start
 from ._memory import MIB, as_bytes, sparing_captures
 
 _CHUNK_BYTES = 8 * MIB
@@ -49,22 +49,20 @@ def visit_pieces(tensors: Sequence[torch.Tensor], visit: Visit) -> None:
             failures.append(failure)
 
     count = min(len(chunks), len(os.sched_getaffinity(0)), _MAX_THREADS)
-    threads = []
+    threads = [
+        threading.Thread(None, work, "gpudio-pieces", kwargs={"own_thread": True})
+        for _ in range(count if count > 1 else 0)
+    ]
     try:
-        # A process that is exiting, or at its limit, cannot start threads.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(count if count > 1 else 0):
-                thread = threading.Thread(None, work, "gpudio-pieces", kwargs={"own_thread": True})
-                thread.start()
-                threads.append(thread)
-        if not threads:
+        started = list(filter(try_start, threads))
+        if not started:
             work(own_thread=False)
-        for thread in threads:
+        for thread in started:
             thread.join()
     finally:
-        # After Ctrl-C the threads end with their present chunks.
+        # After Ctrl-C the threads end with their present chunks. One that is yet to run finds none.
         chunks.clear()
-        for thread in threads:
+        for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
     if failures:
         raise failures.pop()
@@ -140,10 +138,10 @@ class _Window:
     def copy(self, tensors: Sequence[torch.Tensor], chunk: list[Piece]) -> list[int]:
         """Queues the copies of the pieces to the buffer, and returns their addresses there."""
         if self._buffer is None:
-            try:
+            with suppress_failure(RuntimeError):
                 self._buffer = _host_buffer(pinned=True)
-            except RuntimeError:
-                self._buffer = _host_buffer(pinned=False)
+        if self._buffer is None:
+            self._buffer = _host_buffer(pinned=False)
         addresses, used = [], 0
         for number, start, size in chunk:
             place = self._buffer[used : used + size]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from .._file import stats
+from .._interruptions import try_start
 
 # The bar is drawn after each of these pauses, so a short call shows none.
 _SECONDS = 0.25
@@ -45,12 +46,13 @@ def progress_bar(
             print(end=end, file=sys.stderr, flush=True)
 
     thread = threading.Thread(None, draw, "gpudio-progress")
-    thread.start()
     try:
+        try_start(thread)
         yield
     finally:
         ended.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()
 
 
 def _moved(direction: str) -> int:

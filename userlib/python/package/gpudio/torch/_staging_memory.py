@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._interruptions import try_start
 from ._memory import (
     MIB,
     addressable_copy,
@@ -68,9 +69,7 @@ class _Block:
         """Pins the block in the background. Only the first call does anything."""
         if self._pinning is None:
             self._pinning = threading.Thread(None, _pin, "gpudio-pin", (weakref.ref(self), gpu))
-            try:
-                self._pinning.start()
-            except RuntimeError:
+            if not try_start(self._pinning):
                 self._pinning = None
 
     def pin_step(self, gpu: int) -> bool:
