@@ -171,9 +171,8 @@ def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
 @needs("transformers", "accelerate")
 def test_a_wrapper_sees_the_copies_of_a_load(tmp_path, device):
     report = compare(tmp_path, "wrapped_to", device)
-    assert report.moved("read", device) == 0
     for call in ("transformers.from_pretrained", "safetensors.safe_open"):
-        assert OBSERVED in report.reasons(call)
+        assert OBSERVED in report.reasons(call) and not report.served(call)
 
 
 @needs("transformers", "accelerate")
