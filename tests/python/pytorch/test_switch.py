@@ -171,6 +171,8 @@ def test_tracers_modes_and_wrappers_see_a_models_copies(tmp_path, device):
 @needs("transformers", "accelerate")
 def test_a_wrapper_sees_the_copies_of_a_load(tmp_path, device):
     report = compare(tmp_path, "wrapped_to", device)
+    # The report of a program that never uses the engine lists no routes.
+    assert not any(by_route(report.json["total"], "read").values())
     for call in ("transformers.from_pretrained", "safetensors.safe_open"):
         assert OBSERVED in report.reasons(call) and not report.served(call)
 
